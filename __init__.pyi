@@ -1,0 +1,1 @@
+from .features.errors import UserError as UserError

@@ -1,0 +1,1 @@
+"""Stage two: decoders trained on stored features."""

@@ -1,0 +1,1 @@
+"""Stage one: videos in, segment features out."""

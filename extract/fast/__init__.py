@@ -1,0 +1,1 @@
+"""Faster forms of an encoder's layers, derived from its weights."""

@@ -1,0 +1,107 @@
+"""Deriving an encoder's inference form from its own layers."""
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tbrnet.extract.encoders.base import Layers
+from tbrnet.extract.encoders.layers import Conv, ConvNorm, Strength
+from tbrnet.extract.fast.bilinear import along_time
+from tbrnet.extract.fast.direct import DirectConv, PairPool
+from tbrnet.extract.fast.winograd import WinogradConv
+
+M = TypeVar("M", bound=nn.Module)
+
+WINOGRAD_CHANNELS = 64  # with fewer, the transforms cost more than they save
+
+
+def sharing_copy(network: M) -> M:
+    """Copy the structure but not the weights' memory, so that layers can be swapped or moved."""
+    shared: dict[int, object] = {
+        id(p): nn.Parameter(p.detach(), requires_grad=False) for p in network.parameters()
+    }
+    return copy.deepcopy(network, shared | {id(b): b.detach() for b in network.buffers()})
+
+
+class Folded(nn.Module):
+    """A convolution with its batch norm folded in. It picks its kernel at the first input."""
+
+    def __init__(self, kernel: Tensor, bias: Tensor, stride: int = 1) -> None:
+        super().__init__()
+        self.kernel, self.bias, self.stride = kernel.detach(), bias, stride
+        self.precision = "float32"
+        self.chosen: nn.Module | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.chosen is None:
+            self.chosen = self._choose(x).to(x.device)
+            self.kernel = torch.empty(0)
+        out: Tensor = self.chosen(x)
+        return out
+
+    def _choose(self, x: Tensor) -> nn.Module:
+        kernel, frames = self.kernel, x.shape[2]
+        if kernel.shape[2] == 3 and (frames == 1 or not kernel[:, :, ::2].any()):
+            kernel = kernel[:, :, 1:2]  # the outer taps are zero, or see only padding
+        if (
+            x.device.type == "cpu"
+            and self.precision == "float32"
+            and kernel.shape[3:] == (3, 3)
+            and self.stride == 1
+            and kernel.shape[1] >= WINOGRAD_CHANNELS
+            and (kernel.shape[2] == 1 or along_time(frames))
+        ):
+            return WinogradConv(kernel, self.bias)
+        return DirectConv(kernel, self.bias, self.stride)
+
+
+def fold_shortcut(layer: nn.Module, shortcut: nn.Module) -> Folded:
+    """A shortcut around one convolution is an addition to its kernel's centre."""
+    assert isinstance(layer, ConvNorm)
+    kernel, bias = layer.folded()
+    (weights,) = shortcut.parameters()
+    is_identity = isinstance(shortcut, Strength)
+    kernel[:, :, 1, 1, 1] += weights.flatten().diag() if is_identity else weights.flatten(1)
+    return Folded(kernel, bias)
+
+
+def drop_idle_gates(gates: nn.ModuleDict) -> None:
+    for name in list(gates):
+        if not gates[name].get_parameter("value").any():
+            del gates[name]
+
+
+def fast_layers(network: nn.Module, precision: str, device: torch.device) -> None:
+    """Swap every convolution and pooling layer in `network` for its inference form."""
+    for name, layer in network.named_children():
+        if isinstance(layer, ConvNorm):
+            assert isinstance(layer.conv, Conv)
+            layer = Folded(*layer.folded(), layer.conv.stride[1])
+        elif isinstance(layer, Conv):
+            layer = Folded(layer.weight, torch.zeros(layer.out_channels), layer.stride[1])
+        elif isinstance(layer, nn.MaxPool3d) and layer.ceil_mode and device.type == "cpu":
+            assert isinstance(layer.kernel_size, tuple)
+            layer = PairPool(layer.kernel_size)
+        else:
+            fast_layers(layer, precision, device)
+        if isinstance(layer, Folded):
+            layer.precision = precision
+        setattr(network, name, layer)
+
+
+class Chunked(nn.Module):
+    """Runs stages on a few segments at a time."""
+
+    def __init__(self, stages: nn.Module, segments: int) -> None:
+        super().__init__()
+        self.stages, self.segments = stages, segments
+
+    def forward(self, streams: Layers) -> Layers:
+        pieces = zip(*(x.split(self.segments) for x in streams.values()), strict=True)
+        done = [self.stages(dict(zip(streams, piece, strict=True))) for piece in pieces]
+        return {
+            name: torch.cat([part[name].movedim(1, -1) for part in done]).movedim(-1, 1)
+            for name in done[0]
+        }

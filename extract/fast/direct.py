@@ -1,0 +1,54 @@
+"""Convolution and pooling on channels-last frames."""
+
+import torch
+from torch import Tensor, nn
+
+
+def as_frames(x: Tensor) -> Tensor:
+    """View (segment, channel, frame, height, width) as channels-last images."""
+    return x.movedim(1, -1).flatten(0, 1).contiguous().movedim(-1, 1)
+
+
+def as_segments(images: Tensor, segments: int) -> Tensor:
+    return images.movedim(1, -1).unflatten(0, (segments, -1)).movedim(-1, 1)
+
+
+class DirectConv(nn.Module):
+    """A convolution with its bias. Where a 2-D one does the same, its kernels are quicker."""
+
+    def __init__(self, kernel: Tensor, bias: Tensor, stride: int) -> None:
+        super().__init__()
+        self.stride, self.taps = stride, kernel.shape[2]
+        self.padding = [side // 2 for side in kernel.shape[2:]]
+        if self.taps == 1 or kernel.shape[1] <= 4:  # so few channels: lay the taps side by side
+            kernel = kernel.transpose(1, 2).flatten(1, 2)
+        self.kernel = nn.Buffer(kernel.movedim(1, -1).contiguous().movedim(-1, 1))
+        self.bias = nn.Buffer(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernel.ndim == 5:
+            stride = (1, self.stride, self.stride)
+            return nn.functional.conv3d(x, self.kernel, self.bias, stride, self.padding)
+        if self.taps > 1:
+            padded = nn.functional.pad(x.movedim(1, -1), [0] * 6 + [self.padding[0]] * 2)
+            shifted = [padded[:, tap : tap + x.shape[2]] for tap in range(self.taps)]
+            x = torch.cat(shifted, dim=-1).movedim(-1, 1)
+        images = as_frames(x)
+        out = nn.functional.conv2d(images, self.kernel, self.bias, self.stride, self.padding[1:])
+        return as_segments(out, len(x))
+
+
+class PairPool(nn.Module):
+    """Max pooling over pairs, rounding up. torch's own also works out where each maximum was."""
+
+    def __init__(self, window: tuple[int, ...]) -> None:
+        super().__init__()
+        self.axes = [axis for axis, size in enumerate(window, start=1) if size == 2]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1)
+        for axis in self.axes:
+            if x.shape[axis] % 2:
+                x = torch.cat([x, x.narrow(axis, -1, 1)], dim=axis)
+            x = torch.maximum(*x.unflatten(axis, (-1, 2)).unbind(axis + 1))
+        return x.movedim(-1, 1)

@@ -1,0 +1,142 @@
+"""Running an encoder over clips, at a chosen precision, on all that the device has."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tbrnet.extract.devices import cores_restored, use_one_core
+from tbrnet.extract.encoders.base import Encoder, Layers
+from tbrnet.extract.fast.derive import sharing_copy
+from tbrnet.extract.settings import VIEWS
+from tbrnet.extract.video.clip import Clip, Crop
+from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.errors import UserError, VideoError
+from tbrnet.features.store.writer import Extracted
+from tbrnet.features.threads import map_ahead
+
+CPU = torch.device("cpu")
+GPU_SEGMENTS = 96  # a batch, until memory runs out
+HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+RESERVED = {"features", "views", "video", "label", "record", "times", "look", "thumbnail", "encoder"}
+
+
+def as_input(
+    rgb: NDArray[np.uint8], flow: NDArray[np.int8], device: torch.device = CPU
+) -> tuple[Tensor, Tensor]:
+    """Turn cropped (segment, frame, height, width, channel) bytes into an encoder's arguments."""
+
+    def send(array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(device, non_blocking=device.type == "cuda").movedim(-1, 1).float()
+
+    return send(rgb).div_(255), send(flow).div_(LEVELS_PER_PIXEL)
+
+
+class Inference:
+    """The fast form of an encoder. The encoder itself is left as it was."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        sampling: Sampling,
+        device: torch.device = CPU,
+        *,
+        precision: str = "float32",
+        all_layers: bool = False,
+        views: int = 0,
+    ) -> None:
+        self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
+        self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
+        self.batch_segments = GPU_SEGMENTS if device.type == "cuda" else sampling.segments
+        self.network = sharing_copy(encoder).eval()
+        self.network.accelerate(precision, device, all_layers)
+        self.network.to(device)
+        for layer in self.network.modules() if self.half else ():
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                layer.to(self.half)  # once, where autocast would at every call
+
+        # A first segment shows the layers' widths, and lets each layer choose its kernel.
+        rgb = np.zeros((1, sampling.frames, sampling.size, sampling.size, 3), np.uint8)
+        flow = np.zeros((1, sampling.flows, sampling.flow_size, sampling.flow_size, 2), np.int8)
+        widths = {name: x.shape[1] for name, x in self.layers(rgb, flow).items()}
+        self.feature = [(name, widths.pop(name)) for name in encoder.feature or list(widths)]
+        self.extra = list(widths.items()) if all_layers else []
+        for name, _ in self.extra:
+            if name in RESERVED or not name.isidentifier():
+                raise UserError(f"A stored layer can't be named {name!r}.")
+
+    def layers(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> Layers:
+        """Encode cropped segments. The results are float32, on the CPU."""
+        parts: list[Layers] = []
+        done = 0
+        while done < len(rgb):
+            batch = slice(done, done + self.batch_segments)
+            try:
+                parts.append(self._forward(*as_input(rgb[batch], flow[batch], self.device)))
+                done = batch.stop
+            except torch.OutOfMemoryError:
+                if self.batch_segments == 1:
+                    raise UserError(f"One segment does not fit in {self.device}'s memory.") from None
+                self.batch_segments //= 2
+        return {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
+
+    def _forward(self, rgb: Tensor, flow: Tensor) -> Layers:
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode())
+            if self.half:
+                modes.enter_context(torch.autocast(self.device.type, self.half))
+            if self.device.type == "cuda":
+                modes.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            output = self.network(rgb, flow)
+        layers = {"feature": output} if isinstance(output, Tensor) else output
+        for name, x in layers.items():
+            if x.ndim != 2 or len(x) != len(rgb):
+                raise UserError(f"The encoder's {name} is {tuple(x.shape)}, not (segment, width).")
+        return layers
+
+    def encode(self, clips: Sequence[Clip | VideoError]) -> list[Extracted | VideoError]:
+        """Encode clips as one batch. Errors pass through."""
+        size = self.sampling.size
+        good = [clip for clip in clips if isinstance(clip, Clip)]
+        crops = [crop.apply(clip.rgb, clip.flow, size) for clip in good for crop in self.crops]
+        layers = self.layers(*map(np.concatenate, zip(*crops, strict=True))) if good else {}
+        shape = (len(good), len(self.crops), -1)
+        by_clip = ({n: x.unflatten(0, shape)[i] for n, x in layers.items()} for i in itertools.count())
+        return [self._stored(c, next(by_clip)) if isinstance(c, Clip) else c for c in clips]
+
+    def _stored(self, clip: Clip, layers: Layers) -> Extracted | VideoError:
+        """`layers` are (crop, segment, width)."""
+        features = torch.cat([layers[name] for name, _ in self.feature], dim=-1)
+        tensors = {"features": features[0]} | {name: layers[name][0] for name, _ in self.extra}
+        if len(features) > 1:
+            tensors["views"] = features[1:]
+        arrays = {name: x.half().numpy() for name, x in tensors.items()}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            return VideoError("a feature is NaN, or overflows float16 (65,504)")
+        return Extracted(arrays=arrays, times=clip.times, look=clip.look(), thumbnail=clip.thumbnail())
+
+    def map(self, clips: Iterable[Clip | VideoError]) -> Iterator[Extracted | VideoError]:
+        """Encode a stream of clips, in order.
+
+        On a CPU each core takes a whole video. No core then waits for another that a reader has
+        displaced, and a feature's bits don't depend on the number of cores.
+        """
+        if self.device.type == "cpu":
+            with cores_restored() as cores:
+                yield from map_ahead(lambda c: self.encode([c])[0], clips, cores, use_one_core)
+            return
+        stream = iter(clips)
+        count = max(1, GPU_SEGMENTS // (self.sampling.segments * len(self.crops)))
+        batches = iter(lambda: list(itertools.islice(stream, count)), [])
+        # With two threads, one batch is cropped and copied while the other is encoded.
+        for encoded in map_ahead(self.encode, batches, 2):
+            yield from encoded

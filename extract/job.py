@@ -1,0 +1,184 @@
+"""The extraction job: bring a store up to date with the videos."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tbrnet.extract import sourcing
+from tbrnet.extract.devices import pick_device, reader_count
+from tbrnet.extract.encoders.catalog import variant_of
+from tbrnet.extract.encoders.saved import Sourced
+from tbrnet.extract.inference import Inference
+from tbrnet.extract.settings import DEFAULT_ENCODER, Extraction, Hardware, Reading, Variant
+from tbrnet.extract.sourcing import Choice, settings_in
+from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.frames import frame_files
+from tbrnet.features.dataset.identity import identify
+from tbrnet.features.dataset.leaks import Exposure
+from tbrnet.features.dataset.listing import list_videos
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import OptionError, UserError, VideoError
+from tbrnet.features.progress import log, progress
+from tbrnet.features.store.header import Header, refuse_other_recipe
+from tbrnet.features.store.writer import ENCODER_FOLDER, Extracted, Writer
+
+FEW_VIDEOS = 40  # a warm start fitted on fewer is outgrown by
+OUTGROWN = 5  # this many times as many
+DEFAULTS = {"precision": "float32", "views": 0, "all_layers": False}
+
+#: Sees the videos and the encoder's past before any costly work, and may refuse.
+Check = Callable[[Sequence[Video], Sequence[Exposure], Writer, Readers], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractionResult:
+    store: str
+    extracted: int
+    kept: int  # were in the store already
+    failed: dict[str, str]  # the cause, by video
+
+
+def extract_features(
+    videos: str | Path,
+    store: str | Path,
+    *,
+    encoder: Choice | None = None,
+    variant: Variant = Variant(),
+    reading: Reading = Reading(),
+    extraction: Extraction = Extraction(),
+    hardware: Hardware = Hardware(),
+    check: Check | None = None,
+) -> ExtractionResult:
+    """Store the features of every video that `store` lacks.
+
+    Settings that are left out are the store's own. A video that can't be read is reported in the
+    result, and the others go on.
+    """
+    device = pick_device(hardware.device)
+    stored = {name: value for name, value in extraction.given().items() if name in DEFAULTS}
+    wanted = variant.given() | reading.given() | stored
+    wanted |= {} if encoder is None else sourcing.describe(encoder)
+    listed = list_videos(videos)
+    with Writer.open(store) as writer, Readers(reader_count(hardware, device)) as readers:
+        source: Sourced | None = None
+        if writer.is_begun:
+            recipe, exposures = writer.header.recipe, writer.header.exposures
+            if recipe.get("flow") is None:
+                wanted.pop("flow", None)
+            if not writer.has_pictures:
+                raise UserError(f"{store} holds imported features. Extract into a new store.")
+            refuse_other_recipe(recipe, wanted, store)
+        else:
+            source = sourcing.obtain(DEFAULT_ENCODER if encoder is None else encoder, variant)
+            sampling = sourcing.sampling_for(source.network, reading)
+            recipe = {"encoder": source.name, "weights": source.weights} | DEFAULTS | stored
+            recipe |= variant_of(source.network) | asdict(sampling)
+            exposures = source.exposures
+            _mention_stored_flow(listed[0], sampling)
+        listed = identify(listed, writer.videos, with_flow=recipe["flow"] == "precomputed")
+        if check:
+            check(listed, exposures, writer, readers)
+
+        if writer.is_begun and _wants_refit(writer, len(listed), extraction):
+            writer.forget(range(len(writer.videos)))
+            writer.set_header(replace(writer.header, recipe=recipe | {"weights": ""}))
+            source = sourcing.obtain(recipe["encoder"], Variant(**settings_in(recipe, Variant)))
+        inference = None
+        if source is not None:
+            inference = _begin(writer, source, recipe, listed, readers, device)
+            del source  # frees the kernels that the fast path has replaced
+        writer.update(listed)
+        rows = [r for r in writer.rows().values() if writer.videos[r].status != "done"]
+        rows.sort(key=lambda row: (writer.videos[row].file, writer.videos[row].start or 0))
+        todo = [row for row in rows if writer.videos[row].content]
+        if todo:
+            inference = inference or _resume(writer, encoder, device)
+            clips = readers.map([writer.videos[row] for row in todo], inference.sampling)
+            _store_all(writer, todo, inference.map(clips))
+        failed = {v.name: v.error for v in writer.videos if v.present and v.status == "failed"}
+    return ExtractionResult(
+        store=str(store), extracted=len(rows) - len(failed), kept=len(listed) - len(rows), failed=failed
+    )
+
+
+def inference_for(recipe: dict[str, Any], source: Sourced, device: torch.device) -> Inference:
+    """Return the fast path that makes the features of `recipe`."""
+    sampling = Sampling(**settings_in(recipe, Sampling))
+    return Inference(source.network, sampling, device, **{name: recipe[name] for name in DEFAULTS})
+
+
+def _mention_stored_flow(video: Video, sampling: Sampling) -> None:
+    path = Path(video.path)
+    if sampling.flow not in (None, "precomputed") and path.is_dir() and frame_files(path).u:
+        log.info(f"Computing {sampling.flow} flow. To read the flow images: --flow precomputed.")
+
+
+def _wants_refit(writer: Writer, videos: int, extraction: Extraction) -> bool:
+    header = writer.header
+    if header.encoder_path != ENCODER_FOLDER:
+        if extraction.refit:
+            raise OptionError(f"{writer.place} has no warm start of its own to --refit.")
+        return False
+    if extraction.refit or not header.recipe["weights"]:  # empty: a refit was interrupted
+        return True
+    fitted = len(header.fitted_on)
+    if extraction.keep_fit and not header.keep_fit:
+        writer.set_header(replace(header, keep_fit=True))
+    elif fitted < FEW_VIDEOS and videos >= OUTGROWN * max(fitted, 2) and not header.keep_fit:
+        raise UserError(
+            f"{writer.place}'s warm start was fitted on {fitted} videos, and there are now "
+            f"{videos:,}. Give --refit to fit it on them and extract everything again, which "
+            "usually scores better, or --keep-fit to go on with it."
+        )
+    return False
+
+
+def _begin(
+    writer: Writer,
+    source: Sourced,
+    recipe: dict[str, Any],
+    videos: Sequence[Video],
+    readers: Readers,
+    device: torch.device,
+) -> Inference:
+    """Fit the encoder if it needs that, and write the store's header."""
+    path = writer.place.refer_to(source.folder) if source.folder else None
+    if not source.weights:
+        source = sourcing.fit(source, videos, Reading(**settings_in(recipe, Reading)), readers)
+        sourcing.keep_with(writer, source)
+        path = ENCODER_FOLDER
+    recipe = recipe | {"weights": source.weights}
+    inference = inference_for(recipe, source, device)
+    header = Header(
+        recipe=recipe,
+        segments=recipe["segments"],
+        feature=inference.feature,
+        extra=inference.extra,
+        views=recipe["views"],
+        encoder_path=path,
+        exposures=source.exposures,
+        fitted_on=source.fitted_on,
+    )
+    writer.set_header(header)
+    return inference
+
+
+def _resume(writer: Writer, choice: Choice | None, device: torch.device) -> Inference:
+    header = writer.header
+    folder = header.encoder_path and writer.place.follow(header.encoder_path)
+    source = sourcing.reopen(header.recipe, folder, choice)
+    if source.folder and folder and header.encoder_path != ENCODER_FOLDER:  # it may have moved
+        writer.set_header(replace(header, encoder_path=writer.place.refer_to(source.folder)))
+    return inference_for(header.recipe, source, device)
+
+
+def _store_all(writer: Writer, rows: list[int], results: Iterator[Extracted | VideoError]) -> None:
+    for row, result in zip(rows, progress(results, "Extracting", len(rows)), strict=True):
+        if isinstance(result, VideoError):
+            writer.fail(row, str(result))
+        else:
+            writer.put([row], {name: [value] for name, value in result.by_array().items()})

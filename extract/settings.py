@@ -1,0 +1,128 @@
+"""The options of stage one. Importing this is quick, so that `--help` is."""
+
+from dataclasses import dataclass
+
+from tbrnet.features.errors import OptionError
+from tbrnet.features.options import Settings, option
+
+DEFAULT_ENCODER = "res-c3d"
+ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
+FLOWS = ("dis-medium", "dis-fast", "precomputed")
+PRECISIONS = ("float32", "bfloat16", "float16", "int8")
+CONNECTIONS = (
+    "multiply",
+    "add",
+    "direct-multiply",
+    "direct-add",
+    "multiply-to-motion",
+    "add-to-motion",
+    "multiply-both",
+    "none",
+)
+MAX_SEGMENTS = 256
+# Views after the centre crop, as (x, y, mirrored).
+VIEWS = [(0.5, 0.5, True)] + [
+    (x, y, flip != turn)
+    for turn in (False, True)
+    for x, y, flip in ((0.0, 0.0, False), (1.0, 1.0, True), (1.0, 0.0, False), (0.0, 1.0, True))
+]
+
+
+def parse_region(region: str | None) -> tuple[float, float, float, float]:
+    try:
+        left, top, right, bottom = map(float, (region or "0,0,1,1").split(","))
+        if 0 <= left < right <= 1 and 0 <= top < bottom <= 1:
+            return left, top, right, bottom
+    except ValueError:
+        pass
+    raise OptionError(
+        f"--region is {region!r}. Give left,top,right,bottom as fractions of the upright frame: "
+        "0.5,0,1,1 is its right half."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant(Settings):
+    """Which form of a named encoder. None leaves the encoder's own default."""
+
+    streams: str | None = option(
+        None, "Use both streams, or one alone.", choices=("both", "appearance", "motion")
+    )
+    shortcuts: bool | None = option(None, "Res-C3D, or C3D without them.")
+    connection: str | None = option(None, "How Res-C3D's streams meet.", choices=CONNECTIONS)
+    depths: str | None = option(
+        None, "STINP's spatial and temporal ResNet: 18, 50 or 152.", metavar="50,50"
+    )
+    units: str | None = option(
+        None, "Which of a stage's units STINP changes.", choices=("second", "all")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Settings):
+    """How videos are sampled. None leaves the store's value, or else the encoder's."""
+
+    segments: int | None = option(None, "Segments for each video.", within=(1, MAX_SEGMENTS))
+    flow: str | None = option(None, "Where optical flow comes from.", choices=FLOWS)
+    flow_bound: float | None = option(
+        None, "The pixels that precomputed flow's 255 stands for.", within=(1, 1000)
+    )
+    fps: float | None = option(None, "Frame rate of folders of frames.", within=(0.001, 10_000))
+    region: str | None = option(
+        None, "Use this part of the frame, in fractions.", metavar="LEFT,TOP,RIGHT,BOTTOM"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.region is not None:
+            spelled = ",".join(f"{edge:g}" for edge in parse_region(self.region))
+            object.__setattr__(self, "region", spelled)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Settings):
+    """Where the work runs. None of it changes a feature."""
+
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one.")
+    workers: int | None = option(None, "Processes that read videos.", within=(1, 1024))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extraction(Settings):
+    """What a store holds. None leaves the store's value."""
+
+    precision: str | None = option(None, "A new store gets float32.", choices=PRECISIONS)
+    views: int | None = option(
+        None, "Also store this many mirrored and shifted crops.", within=(0, len(VIEWS))
+    )
+    all_layers: bool | None = option(None, "Also store the encoder's other layers.")
+    refit: bool = option(False, "Fit the warm start anew, and extract everything again.")
+    keep_fit: bool = option(False, "Keep a warm start that was fitted on few videos.")
+    scheduler: str | None = option(None, "Run on this Dask cluster.", metavar="ADDRESS")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.refit and self.keep_fit:
+            raise OptionError("Give --refit or --keep-fit, not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderTraining(Settings):
+    """How an encoder is trained. None leaves the preset's value."""
+
+    preset: str = option("default", "The recipe.", choices=("default", "paper", "tiny"))
+    init: str | None = option(
+        None, "Start from imagenet, an encoder's folder, or none.", metavar="NAME|PATH"
+    )
+    teacher: str | None = option(None, "Learn to match this encoder.", metavar="NAME|PATH")
+    epochs: int | None = option(None, "At most this many epochs.", within=(1, 100_000))
+    patience: int | None = option(
+        None, "Stop after this many epochs without gain; 0 never.", within=(0, 100_000)
+    )
+    batch_size: int | None = option(None, "Segments for each step.", within=(1, 65_536))
+    accumulate: int | None = option(None, "Split each batch in this many.", within=(1, 65_536))
+    learning_rate: float | None = option(None, "The first learning rate.", within=(1e-12, 1e12))
+    frozen_stages: int | None = option(None, "Leave this many lower stages.", within=(0, 5))
+    seed: int = option(0, "Seeds weights, order and augmentation.", within=(0, 2**31))
+    cache: str | None = option(None, "Keep decoded videos in this folder.", metavar="FOLDER")
+    cache_limit: float = option(20.0, "The cache's size in GB.", within=(0, 1e6))

@@ -1,0 +1,118 @@
+"""Getting the encoder that the user named, or the one that made a store."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from tbrnet.extract.encoders import catalog, saved
+from tbrnet.extract.encoders.base import Encoder
+from tbrnet.extract.encoders.hub import weights_file
+from tbrnet.extract.encoders.res_c3d import ResC3D
+from tbrnet.extract.encoders.saved import Sourced
+from tbrnet.extract.encoders.warm_start import VGG, warm_start
+from tbrnet.extract.inference import as_input
+from tbrnet.extract.samples import sample_frames
+from tbrnet.extract.settings import ENCODERS, Reading, Variant
+from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.leaks import Exposure
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.store.place import Place
+from tbrnet.features.store.store import Store
+from tbrnet.features.store.writer import ENCODER_FOLDER
+
+#: A name, an encoder's folder, or the user's own network.
+Choice = str | Path | Encoder
+
+
+def describe(choice: Choice) -> dict[str, Any]:
+    """Return what is known of an encoder's recipe without building it."""
+    if isinstance(choice, Encoder):
+        return {"encoder": f"custom:{type(choice).__name__}", "weights": choice.weights_hash()}
+    if catalog.is_name(choice):
+        return {"encoder": choice}
+    if not Path(choice).is_dir():
+        raise OptionError(f"{choice} is neither an encoder's folder nor one of {ENCODERS}.")
+    manifest = saved.manifest_of(Path(choice))
+    return {"encoder": manifest["name"], "weights": manifest["weights"]}
+
+
+def sampling_for(network: Encoder, reading: Reading) -> Sampling:
+    """Apply the user's settings. A flow that the encoder does not read is not computed."""
+    given = reading.given() | ({} if network.sampling.flow else {"flow": None})
+    return replace(network.sampling, **given)
+
+
+def obtain(choice: Choice, variant: Variant) -> Sourced:
+    """Build or load an encoder. A warm start comes back with no weights hash: `fit` it."""
+    if isinstance(choice, Encoder) or catalog.is_name(choice):
+        network = choice if isinstance(choice, Encoder) else catalog.build(str(choice), variant)
+        name = describe(choice)["encoder"]
+        encoder = Sourced(
+            network=network,
+            name=name,
+            weights="" if name in catalog.WARM_STARTED else network.weights_hash(),
+            exposures=[Exposure(source=name, data_set=public) for public in network.trained_on],
+        )
+    else:
+        describe(choice)
+        encoder = saved.load(Path(choice))
+    has = catalog.variant_of(encoder.network)
+    for setting, value in variant.given().items():
+        if has.get(setting) != value:
+            raise OptionError(f"The encoder has {setting} {has.get(setting)}; leave the option out.")
+    return encoder
+
+
+def fit(encoder: Sourced, videos: Sequence[Video], reading: Reading, readers: Readers) -> Sourced:
+    """Warm-start `encoder` from ImageNet on frames of `videos`. It reads no label."""
+    network = encoder.network
+    assert isinstance(network, ResC3D)
+    vgg_file = weights_file(VGG)
+    samples = sample_frames(videos, sampling_for(network, reading), readers)
+    warm_start(network, *as_input(samples.rgb, samples.flow), vgg_file)
+    return replace(encoder, weights=network.weights_hash(), fitted_on=samples.contents)
+
+
+def keep_with(store: Store, encoder: Sourced) -> None:
+    """Save `encoder` inside the store, in a folder that Zarr's readers see as an empty group."""
+    store.group.require_group(ENCODER_FOLDER)
+    if store.place.is_local:
+        saved.save(encoder, Path(store.place / ENCODER_FOLDER))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        saved.save(encoder, Path(folder))
+        for name in saved.FILES:
+            store.place.files.put_file(f"{folder}/{name}", store.place / f"{ENCODER_FOLDER}/{name}")
+
+
+def settings_in(recipe: dict[str, Any], kind: type) -> dict[str, Any]:
+    return {field.name: recipe[field.name] for field in fields(kind) if field.name in recipe}
+
+
+def reopen(recipe: dict[str, Any], folder: str | None, choice: Choice | None = None) -> Sourced:
+    """Return the encoder of `recipe`: `choice` if given, else the one in `folder` or by name."""
+    name = recipe["encoder"]
+    if choice is None or (choice == name and folder):
+        choice = folder or name
+    if isinstance(choice, str) and choice.startswith("s3://"):
+        place = Place(choice)
+        with tempfile.TemporaryDirectory() as local:
+            for file in saved.FILES:
+                place.files.get_file(place / file, f"{local}/{file}")
+            return reopen(recipe, None, Path(local))
+    if choice == name and name.startswith("custom:"):
+        raise UserError(f"The features come from {name}. Pass that encoder through the Python API.")
+    if choice == folder and not Path(str(folder)).is_dir():
+        raise UserError(f"The encoder is no longer at {folder}. Give its folder with --encoder.")
+    is_same_name = isinstance(choice, str) and choice.partition(":")[0] == name.partition(":")[0]
+    encoder = obtain(choice, Variant(**settings_in(recipe, Variant) if is_same_name else {}))
+    if encoder.weights != recipe["weights"]:
+        raise UserError(
+            f"The encoder {encoder.folder or encoder.name} is not the one that made the features: "
+            f"its weights are {encoder.weights or 'not fitted'}, and theirs {recipe['weights']}."
+        )
+    return encoder

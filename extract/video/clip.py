@@ -1,0 +1,137 @@
+"""One video as an encoder needs it: the sampled frames and their flow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from tbrnet.extract.video.file import VideoFile
+from tbrnet.extract.video.flow import estimator, pack
+from tbrnet.extract.video.folder import FrameFolder
+from tbrnet.extract.video.geometry import Image
+from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
+from tbrnet.features.dataset.identity import stamp_of
+from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import VideoError
+
+THUMBNAIL_HEIGHT = 96
+
+Source = VideoFile | FrameFolder
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Where the square lies in the window, from 0 to 1 each way, and whether it is mirrored."""
+
+    x: float = 0.5
+    y: float = 0.5
+    flip: bool = False
+
+    def apply(self, rgb: Image, flow: NDArray[np.int8], size: int) -> tuple[Image, NDArray[np.int8]]:
+        """Crop arrays of shape (..., height, width, channel)."""
+        flow = flow[self._square(flow.shape, min(size, FLOW_CROP))]
+        rgb = rgb[self._square(rgb.shape, size)]
+        if self.flip:
+            rgb, flow = rgb[..., ::-1, :], flow[..., ::-1, :].copy()
+            flow[..., 0] *= -1
+        return np.ascontiguousarray(rgb), np.ascontiguousarray(flow)
+
+    def _square(self, shape: tuple[int, ...], side: int) -> tuple[slice, ...]:
+        top, left = int((shape[-3] - side) * self.y), int((shape[-2] - side) * self.x)
+        leading = [slice(None)] * (len(shape) - 3)
+        return (*leading, slice(top, top + side), slice(left, left + side))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clip:
+    rgb: Image  # (segment, frame, height, width, 3)
+    flow: NDArray[np.int8]  # (segment, flow, height, width, 2), as `flow.pack` gives it
+    times: NDArray[np.float64]  # (segment, 2): start and end in seconds
+
+    def thumbnail(self) -> bytes:
+        """Return the middle frame as a JPEG."""
+        frame = self.rgb[len(self.rgb) // 2, 0]
+        size = (round(THUMBNAIL_HEIGHT * frame.shape[1] / frame.shape[0]), THUMBNAIL_HEIGHT)
+        small = cv2.resize(frame, size, interpolation=cv2.INTER_AREA)
+        return cv2.imencode(".jpg", small[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 70])[1].tobytes()
+
+    def look(self) -> Image:
+        """Return the median frame, tiny and grey: what clips of one recording share."""
+        greys = [cv2.cvtColor(s[len(s) // 2], cv2.COLOR_RGB2GRAY) for s in self.rgb]
+        size = (LOOK_WIDTH, LOOK_HEIGHT)
+        tiny = [cv2.resize(grey, size, interpolation=cv2.INTER_AREA) for grey in greys]
+        return np.asarray(np.median(np.array(tiny), axis=0), np.uint8).ravel()
+
+
+def read_clip(video: Video, sampling: Sampling, alive: Callable[[], None] = lambda: None) -> Clip:
+    """Decode one video. `alive` is called whenever the work advances."""
+    stamp = stamp_of(video.path)
+    source = _open(video.path, stamp, sampling, alive)
+    images: dict[int, Image] = {}
+    while True:  # a second time if decoding shows the header's count or times wrong
+        choice = sampling.choose(source.times, video.start, video.end)
+        wanted = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
+        if wanted <= images.keys():
+            break
+        images |= source.read(sorted(wanted - images.keys()))
+
+    height, width = images[min(wanted)].shape[:2]
+    for number, image in images.items():
+        if image.shape[:2] != (height, width):  # the picture's shape changes midway
+            images[number] = np.asarray(cv2.resize(image, (width, height)), np.uint8)
+    flow = _flow(source, images, choice, sampling, alive)
+    if stamp_of(video.path) != (video.stamp or stamp):
+        raise VideoError("the file changed while it was being read")
+    rgb = np.array([[images[number] for number in segment] for segment in choice.frames])
+    return Clip(rgb=rgb, flow=flow, times=choice.bounds)
+
+
+@lru_cache(maxsize=1)  # cuts of one long recording come one after another
+def _open(path: str, stamp: str, sampling: Sampling, alive: Callable[[], None]) -> Source:
+    return (FrameFolder if Path(path).is_dir() else VideoFile)(Path(path), sampling, alive)
+
+
+def _flow(
+    source: Source,
+    images: dict[int, Image],
+    choice: Choice,
+    sampling: Sampling,
+    alive: Callable[[], None],
+) -> NDArray[np.int8]:
+    shrink = sampling.flow_size / sampling.size
+    height, width = (round(side * shrink) for side in images[choice.frames[0, 0]].shape[:2])
+    packed = np.zeros((*choice.pairs.shape[:2], height, width, 2), np.int8)
+    if sampling.flow is None:
+        return packed
+
+    @cache
+    def grey(number: int) -> Image:
+        image = cv2.cvtColor(images[number], cv2.COLOR_RGB2GRAY)
+        return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
+
+    if sampling.flow != "precomputed":
+        estimate = estimator(sampling.flow)
+
+        def between(first: int, second: int) -> NDArray[np.float32]:
+            return estimate(grey(first), grey(second))
+
+    elif isinstance(folder := source, FrameFolder):
+
+        def between(first: int, second: int) -> NDArray[np.float32]:
+            return np.asarray(cv2.resize(folder.stored_flow(first, second), (width, height)))
+
+    else:
+        raise VideoError("--flow precomputed needs a folder of frames with flow images")
+
+    for first, second in np.unique(choice.pairs.reshape(-1, 2), axis=0).tolist():
+        alive()
+        if first != second:
+            steps = (source.times[second] - source.times[first]) / sampling.step_seconds
+            field = pack(between(first, second), FLOW_CROP / sampling.flow_size / steps)
+            packed[(choice.pairs == (first, second)).all(axis=-1)] = field
+    return packed

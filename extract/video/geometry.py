@@ -1,0 +1,53 @@
+"""From a picture as it is stored to the window that an encoder sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tbrnet.extract.settings import parse_region
+from tbrnet.features.errors import VideoError
+
+MAX_SIDE = 8192
+MAX_SCALED_SIDE = 16_384
+
+Image = NDArray[np.uint8]
+
+
+def short_side(crop: int) -> int:
+    """The paper crops 112 from 128."""
+    return round(crop * 128 / 112)
+
+
+def check_resolution(width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE:
+        raise VideoError(f"it is {width}×{height}, past the limit of {MAX_SIDE} pixels a side")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Scale the upright picture to `width` × `height`, then keep `rows` and `columns`."""
+
+    width: int
+    height: int
+    rows: slice
+    columns: slice
+
+
+def window(width: float, height: float, crop: int, region: str | None) -> Window:
+    """Fit the region's short side to the crop, and keep its middle, at most 4:3."""
+    left, top, right, bottom = parse_region(region)
+    side = short_side(crop)
+    scale = side / min(width * (right - left), height * (bottom - top))
+    if max(width, height) * scale > MAX_SCALED_SIDE:
+        raise VideoError("the picture, or its --region, is too thin or small to enlarge")
+
+    def span(length: float, low: float, high: float) -> tuple[int, slice]:
+        whole = max(side, round(length * scale))
+        kept = min(max(side, round(length * scale * (high - low))), round(side * 4 / 3), whole)
+        start = min(max(0, int(whole * (low + high) / 2 - kept / 2)), whole - kept)
+        return whole, slice(start, start + kept)
+
+    scaled_width, columns = span(width, left, right)
+    scaled_height, rows = span(height, top, bottom)
+    return Window(scaled_width, scaled_height, rows, columns)

@@ -1,0 +1,138 @@
+"""Reading videos in separate processes, so that one that hangs or crashes costs one video.
+
+They are plain subprocesses: `multiprocessing` would import the caller's script again, with torch,
+and its pools can't replace a single stuck worker.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from queue import LifoQueue
+from typing import Self
+
+import cv2
+
+from tbrnet.extract.video.clip import Clip, read_clip
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.identity import cause
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import VideoError
+from tbrnet.features.threads import map_ahead
+
+STALL_SECONDS = 60.0
+HEARTBEAT_SECONDS = 0.5
+# Loads the very package that the parent runs, installed or not.
+START = """
+import sys, types
+sys.modules["tbrnet"] = package = types.ModuleType("tbrnet")
+package.__path__ = [sys.argv[1]]
+from tbrnet.extract.video.readers import serve
+serve()
+"""
+
+
+class Reader:
+    """One process, started again after it dies."""
+
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def read(self, video: Video, sampling: Sampling) -> Clip | VideoError:
+        if self.process is None or self.process.poll() is not None:
+            self.close()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", START, str(Path(__file__).parents[2])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+        process, answer = self.process, None
+        assert process.stdin and process.stdout
+        heard = time.monotonic()
+        try:
+            pickle.dump((video, sampling), process.stdin)
+            process.stdin.flush()
+            while answer is None:
+                heard, watchdog = time.monotonic(), threading.Timer(STALL_SECONDS, process.kill)
+                watchdog.start()
+                try:
+                    answer = pickle.load(process.stdout)
+                finally:
+                    watchdog.cancel()
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self.close()
+            if time.monotonic() - heard >= STALL_SECONDS:
+                return VideoError(f"the reader hung on it for {STALL_SECONDS:g} s")
+            return VideoError(f"the reader crashed on it (exit status {process.returncode})")
+        assert isinstance(answer, Clip | VideoError)
+        return answer
+
+    def close(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            with suppress(OSError), process:
+                process.kill()
+
+
+class Readers:
+    """A pool of `Reader`s, for use in a `with` block."""
+
+    def __init__(self, workers: int) -> None:
+        self.all = [Reader() for _ in range(workers)]
+        self.idle: LifoQueue[Reader] = LifoQueue()
+        for reader in self.all:
+            self.idle.put(reader)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for reader in self.all:
+            reader.close()
+
+    def read(self, video: Video, sampling: Sampling) -> Clip | VideoError:
+        reader = self.idle.get()
+        try:
+            return reader.read(video, sampling)
+        finally:
+            self.idle.put(reader)
+
+    def map(self, videos: Iterable[Video], sampling: Sampling) -> Iterator[Clip | VideoError]:
+        """Read ahead of the consumer, in order."""
+        return map_ahead(lambda video: self.read(video, sampling), videos, len(self.all))
+
+
+def serve() -> None:
+    """Answer requests until the parent goes. None means "still working"."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a codec prints stays out of the answers
+    cv2.setNumThreads(1)
+    spoke = time.monotonic()
+
+    def send(answer: Clip | VideoError | None) -> None:
+        nonlocal spoke
+        try:
+            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+            answers.flush()
+        except BrokenPipeError:
+            os._exit(0)
+        spoke = time.monotonic()
+
+    def alive() -> None:
+        if time.monotonic() - spoke > HEARTBEAT_SECONDS:
+            send(None)
+
+    with suppress(EOFError):
+        while True:
+            video, sampling = pickle.load(sys.stdin.buffer)
+            try:
+                send(read_clip(video, sampling, alive))
+            except Exception as error:  # whatever a strange file provokes is that file's failure
+                send(VideoError(cause(error) or type(error).__name__))

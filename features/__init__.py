@@ -1,0 +1,1 @@
+"""The data that both stages share: videos, splits, the store and runs."""

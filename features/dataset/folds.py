@@ -1,0 +1,43 @@
+"""Dealing whole groups into folds with like shares of each class.
+
+scikit-learn's StratifiedGroupKFold can leave a fold empty, and slows down badly with many groups.
+"""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.intp]
+
+VALIDATION_FOLDS = 6
+
+
+def deal(labels: Indices, groups: Indices, folds: int) -> Indices:
+    """Return each video's fold. With as many folds as groups, fold k is group k."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    if folds > groups.max():
+        return groups
+    members: list[Counter[int]] = [Counter() for _ in range(groups.max() + 1)]
+    for label, group in zip(labels.tolist(), groups.tolist(), strict=True):
+        members[group][label] += 1
+    shuffled = np.random.RandomState(0).permutation(len(members))  # a stream that NumPy keeps fixed
+    held, sizes = np.zeros((labels.max() + 1, folds)), np.zeros(folds)
+    fold_of = np.zeros(len(members), np.intp)
+    for group in sorted(shuffled.tolist(), key=lambda group: -members[group].total()):
+        crowding = sum(count * held[label] for label, count in members[group].items())
+        fold = fold_of[group] = np.argmin(crowding + sizes / (len(labels) + 1))
+        for label, count in members[group].items():
+            held[label, fold] += count
+            sizes[fold] += count
+    return fold_of[groups]
+
+
+def hold_out(labels: Indices, groups: Indices) -> NDArray[np.bool_]:
+    """Mark about a sixth of the groups for validation, but never a class's last."""
+    fold = deal(labels, groups, VALIDATION_FOLDS)
+    held = fold == np.argmin(abs(np.bincount(fold) - len(fold) / VALIDATION_FOLDS))
+    for label in np.unique(labels):
+        if held[labels == label].all():
+            held &= groups != groups[labels == label][0]
+    return np.asarray(held)

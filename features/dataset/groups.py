@@ -1,0 +1,74 @@
+"""Which videos belong together, and so may never lie on both sides of a split."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import UserError
+from tbrnet.features.settings import Protocol
+
+FILE, NAMED = "file:", "group:"
+# An HMDB51 name is source video, class, five tags and a number; the first two make its group.
+PUBLIC_NAMES = {
+    "UCF101": re.compile(r"(?:^|/)(v_[a-z]+_g\d\d)_c\d\d[^/]*$", re.IGNORECASE),
+    "HMDB51": re.compile(
+        r"([^/]+)_[a-z]_(?:cm|nm)_np\d+_[a-z]{2}_[a-z]{3}_\d+[^/]*$", re.IGNORECASE
+    ),
+}
+
+
+def group_keys(video: Video, protocol: Protocol) -> set[str]:
+    """Return everything that ties `video` to others: its bytes, its public name, its group."""
+    keys = {FILE + (video.content or video.file)}
+    for data_set, pattern in PUBLIC_NAMES.items():
+        if match := pattern.search(video.file.rpartition("/")[2]):
+            keys.add(f"{data_set}:{match[1].casefold()}")
+    names = [video.group]
+    if protocol.group_by:
+        if not (name := regex_group(video, protocol.group_by)):
+            raise UserError(
+                f"--group-by {protocol.group_by!r} matches nothing in {below_class(video)!r} "
+                f"({video.name}). It must name a group for every video."
+            )
+        names.append(name)
+    elif not (protocol.ungrouped or video.group):
+        names.append(video.subfolder)
+    return keys | {named_key(name, protocol.group_prefix) for name in names if name}
+
+
+def named_key(name: str, prefix: str) -> str:
+    return NAMED + f"{prefix}/{name}".lstrip("/").casefold()
+
+
+def regex_group(video: Video, pattern: str) -> str:
+    match = re.search(pattern, below_class(video))
+    return match[0] if match else ""
+
+
+def below_class(video: Video) -> str:
+    *folders, file = video.file.split("/")
+    start = video.part != "" and folders[1:2] == [video.label]  # a class may be named "train"
+    if video.label in folders:
+        folders = folders[folders.index(video.label, start) + 1 :]
+    return "/".join([*folders, file])
+
+
+def connect(keys: Sequence[set[str]]) -> NDArray[np.intp]:
+    """Number the groups, in order of first appearance. Videos that share any key are one."""
+    parent = list(range(len(keys)))
+
+    def root(index: int) -> int:
+        while parent[index] != index:
+            parent[index] = parent[parent[index]]
+            index = parent[index]
+        return index
+
+    first_with: dict[str, int] = {}
+    for index, own in enumerate(keys):
+        for key in own:
+            low, high = sorted((root(index), root(first_with.setdefault(key, index))))
+            parent[high] = low
+    return np.unique([root(index) for index in range(len(keys))], return_inverse=True)[1]

@@ -1,0 +1,76 @@
+"""What an encoder learned from, and the refusal to score on any of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tbrnet.features.dataset.groups import FILE, NAMED, named_key, regex_group
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import LeakError, some
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposure:
+    """One training in an encoder's past. The lists hold keys, as `group_keys` makes them."""
+
+    source: str
+    split: int | None = None  # None: it trained on everything
+    train: list[str] = field(default_factory=list)
+    val: list[str] = field(default_factory=list)
+    test: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # names that its split left out
+    group_by: str | None = None
+    group_prefix: str = ""
+    data_set: str = ""  # a public checkpoint that was fine-tuned on this, on unknown videos
+
+    def summary(self) -> str:
+        if self.data_set:
+            return f"{self.source}, fine-tuned on {self.data_set}"
+        part = "all its videos" if self.split is None else f"split {self.split}"
+        return f"{self.source}, trained on {part}"
+
+
+def own_exposure(exposures: Sequence[Exposure], videos: Sequence[Video]) -> Exposure | None:
+    """Return the latest training that used some of these very videos."""
+    files = {FILE + video.content for video in videos}
+    return next((e for e in reversed(exposures) if not files.isdisjoint(e.train)), None)
+
+
+def inherited_key(video: Video, exposure: Exposure | None) -> set[str]:
+    """An encoder's `--group-by` still holds for its own data set when nobody repeats it."""
+    if exposure and exposure.group_by and (name := regex_group(video, exposure.group_by)):
+        return {named_key(name, exposure.group_prefix)}
+    return set()
+
+
+def refuse_seen(
+    split: int, names: Sequence[str], keys: Sequence[set[str]], exposures: Sequence[Exposure]
+) -> None:
+    """Refuse test videos, given by `names` and `keys`, that an encoder in the chain has seen."""
+    for exposure in exposures:
+        seen = {*exposure.train, *exposure.val}
+        public = f"{exposure.data_set}:"
+        hits = [{key for key in own if key in seen or key.startswith(public)} for own in keys]
+        leaked = [name for name, hit in zip(names, hits, strict=True) if hit]
+        if not leaked:
+            continue
+        shared = set().union(*hits)
+        same_files = all(any(key.startswith(FILE) for key in hit) for hit in hits if hit)
+        how = "were used" if same_files else "are of groups that were used"
+        remedy = f"Use an encoder trained for split {split}: `run --train-encoder` makes one each."
+        if exposure.data_set:
+            remedy = f"Use a checkpoint that was not fine-tuned on {exposure.data_set}."
+        elif exposure.split is None:
+            remedy = "Score other videos, or train with --final, which gives no score."
+        elif exposure.split != split:
+            remedy = f"Score --split {exposure.split} of the encoder's own lists. Or: {remedy}"
+        if all(key.startswith(NAMED) for key in shared):
+            groups = some(sorted(key.removeprefix(NAMED) for key in shared))
+            remedy += (
+                f"\nNo file is shared, only group names ({groups}). If these are other people or "
+                "places with the same names, tell them apart with --group-prefix NAME."
+            )
+        raise LeakError(
+            f"{len(leaked):,} of split {split}'s test videos ({some(leaked)}) {how} to train or "
+            f"validate this encoder or one that it learned from ({exposure.summary()}), so their "
+            f"score would be too high.\n{remedy}"
+        )

@@ -1,0 +1,162 @@
+"""Applying label tables and split lists to the videos that are present."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, agree, suffix, typed_part, typed_path
+from tbrnet.features.dataset.video import Video, clean_text, cut_name
+from tbrnet.features.errors import UserError, some
+from tbrnet.features.progress import log
+from tbrnet.features.tables import Row, read_lines, read_table
+
+HMDB_LIST = re.compile(r"(.+)_test_split(\d+)\.txt", re.IGNORECASE)
+HMDB_TAGS = {"0": "unused", "1": "train", "2": "test"}
+PART_LIST = re.compile(r"(?:.*[_.-])?(train|val|test)\D*(\d*)\D*\.(?:txt|csv)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one row says of a video."""
+
+    row: Row
+    label: str = ""
+    group: str = ""
+    part: str = ""
+
+
+def _tails(name: str) -> list[str]:
+    """Return `a/b/c`, `b/c` and `c`, without letter case or a video's suffix."""
+    if suffix(name) in VIDEO_SUFFIXES:
+        name = name.rpartition(".")[0]
+    parts = name.casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+class Matcher:
+    """Finds a row's videos by class and stem: people convert .avi to .mp4, and move trees."""
+
+    def __init__(self, videos: Sequence[Video]) -> None:
+        self.videos = videos
+        self.ending: dict[str, list[int]] = {}
+        self.whole: dict[str, list[int]] = {}
+        for index, video in enumerate(videos):
+            tails = _tails(video.file)
+            self.whole.setdefault(tails[0], []).append(index)
+            for tail in {*tails, f"{video.label.casefold()}/{tails[-1]}"}:
+                self.ending.setdefault(tail, []).append(index)
+
+    def find(self, row: Row) -> list[int]:
+        """A row that names a file matches all its cuts."""
+        name = typed_path(row)
+        name, cut = re.fullmatch(r"(.*?)((?:#[\d.]+-[\d.]*)?)", name).groups()  # type: ignore[union-attr]
+        cut = cut or cut_name("", row.seconds("start"), row.seconds("end"))
+        tails = _tails(name)
+        found = self.whole.get(tails[0]) or self.ending.get(tails[0])
+        found = found or next((self.whole[tail] for tail in tails if tail in self.whole), [])
+        found = [index for index in found if self.videos[index].name.endswith(cut)]
+        found = [index for index in found if self.videos[index].file == name] or found
+        if len(files := {self.videos[index].file for index in found}) > 1:
+            raise UserError(f"{row.where}: {name} fits {some(sorted(files))}. Give the whole path.")
+        return found
+
+    def assign(self, entries: Sequence[Entry], source: object) -> dict[int, Entry]:
+        """Return each listed video's entry. Rows that disagree are an error, present or not."""
+        assigned: dict[int, Entry] = {}
+        absent: dict[object, Entry] = {}
+        for entry in entries:
+            name, found = typed_path(entry.row), self.find(entry.row)
+            firsts = [assigned.setdefault(index, entry) for index in found]
+            place = (_tails(name)[0], entry.row.cells.get("start"), entry.row.cells.get("end"))
+            for first in firsts or [absent.setdefault(place, entry)]:
+                agree(entry.row, name, "splits", first.part, entry.part)
+                agree(entry.row, name, "labels", first.label, entry.label)
+                agree(entry.row, name, "groups", first.group, entry.group)
+        if not assigned:
+            raise UserError(
+                f"{source} names none of the videos: it has {typed_path(entries[0].row)}, "
+                f"and they have names such as {self.videos[0].name}."
+            )
+        if absent or len(assigned) < len(self.videos):
+            log.info(
+                f"{source}: {len(assigned):,} listed videos are here and {len(absent):,} are not; "
+                f"{len(self.videos) - len(assigned):,} here are not listed."
+            )
+        return assigned
+
+
+def _table_entries(path: Path, required: str) -> list[Entry]:
+    return [
+        Entry(
+            row,
+            clean_text(row.cells.get("label", "")),
+            clean_text(row.cells.get("group", "")),
+            typed_part(row),
+        )
+        for row in read_table(path, [required])
+    ]
+
+
+def apply_labels(videos: Sequence[Video], table: Path) -> list[Video]:
+    """Give each video the table's label. One that the table leaves out has none."""
+    entries = Matcher(videos).assign(_table_entries(table, "label"), table)
+    labelled = [replace(video, label="") for video in videos]
+    for index, entry in entries.items():
+        video = videos[index]
+        group, part = entry.group or video.group, entry.part or video.part
+        labelled[index] = replace(video, label=entry.label, group=group, part=part)
+    return labelled
+
+
+def apply_splits(
+    videos: Sequence[Video], source: Path
+) -> tuple[list[Video], dict[int, list[str]]]:
+    """Return the videos, unlabelled ones taking the lists' labels, and each split's parts."""
+    lists = _folder_entries(source) if source.is_dir() else {1: _table_entries(source, "split")}
+    matcher, labelled, parts = Matcher(videos), list(videos), {}
+    for number, entries in sorted(lists.items()):
+        parts[number] = [""] * len(videos)
+        for index, entry in matcher.assign(entries, f"{source.name}, split {number}").items():
+            video, parts[number][index] = labelled[index], entry.part
+            if not source.is_dir() and video.label and entry.label:
+                agree(entry.row, video.name, "labels", video.label.lower(), entry.label.lower())
+            label, group = video.label or entry.label, entry.group or video.group
+            labelled[index] = replace(video, label=label, group=group)
+    return labelled, parts
+
+
+def _folder_entries(folder: Path) -> dict[int, list[Entry]]:
+    """Read UCF101's, HMDB51's or MMAction2's lists, also from the folder that they unpack to."""
+    files = sorted(
+        path
+        for path in (*folder.glob("*"), *folder.glob("*/*"))
+        if not path.name.startswith(".") and PART_LIST.fullmatch(path.name)
+    )
+    if len(homes := {path.parent for path in files}) != 1:
+        found = f"lists in {some(sorted(homes))}" if homes else "no split lists"
+        raise UserError(
+            f"{folder} has {found}. Give one folder with trainlist01.txt and testlist01.txt, with "
+            "CLASS_test_split1.txt, or with train.txt and test.txt."
+        )
+    lists: dict[int, list[Entry]] = {}
+    for path in files:
+        if match := HMDB_LIST.fullmatch(path.name):
+            lists.setdefault(int(match[2]), []).extend(_hmdb_entries(path, match[1]))
+        elif match := PART_LIST.fullmatch(path.name):
+            for row in read_table(path):
+                label = Path(typed_path(row)).parent.name or row.cells.get("label", "")
+                entry = Entry(row, label, row.cells.get("group", ""), match[1].lower())
+                lists.setdefault(int(match[2] or 1), []).append(entry)
+    return lists
+
+
+def _hmdb_entries(path: Path, label: str) -> list[Entry]:
+    entries = []
+    for number, line in enumerate(read_lines(path), start=1):
+        if words := line.strip().rsplit(maxsplit=1):
+            row = Row(f"{path}, line {number}", {"path": f"{label}/{words[0]}"})
+            if words[-1] not in HMDB_TAGS:
+                raise UserError(f"{row.where} should be a file's name and then 0, 1 or 2.")
+            entries.append(Entry(row, label, part=HMDB_TAGS[words[-1]]))
+    return entries

@@ -1,0 +1,51 @@
+"""Settings that check themselves, and from which the command line builds its options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from tbrnet.features.errors import OptionError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """What the command line and the checks need to know of one setting."""
+
+    help: str
+    choices: Sequence[str] | None = None
+    within: tuple[float, float] | None = None
+    metavar: str | None = None
+
+
+def option(default: T, help: str, **details: Any) -> T:
+    """Declare a field of a `Settings` class. `details` are those of `Option`."""
+    return field(default=default, metadata={"option": Option(help=help, **details)})
+
+
+def flag(name: str) -> str:
+    """Spell a setting as the command line does."""
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of options."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            rule: Option = setting.metadata["option"]
+            value, name = getattr(self, setting.name), flag(setting.name)
+            if value is None:
+                continue
+            if rule.choices and value not in rule.choices:
+                raise OptionError(f"{name} is {value!r}; choose from {', '.join(rule.choices)}.")
+            if rule.within and not rule.within[0] <= value <= rule.within[1]:
+                low, high = rule.within
+                raise OptionError(f"{name} is {value}; give a value from {low:g} to {high:g}.")
+
+    def given(self) -> dict[str, Any]:
+        """Return the settings that are not None."""
+        values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The Zarr store of segment features."""
