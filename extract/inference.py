@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tbrnet.extract.devices import cores_restored, use_one_core
+from tbrnet.features.devices import map_on_cores
 from tbrnet.extract.encoders.base import Encoder, Layers
 from tbrnet.extract.fast.derive import sharing_copy
 from tbrnet.extract.settings import VIEWS
@@ -24,7 +24,17 @@ from tbrnet.features.threads import map_ahead
 CPU = torch.device("cpu")
 GPU_SEGMENTS = 96  # a batch, until memory runs out
 HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-RESERVED = {"features", "views", "video", "label", "record", "times", "look", "thumbnail", "encoder"}
+RESERVED = {
+    "features",
+    "views",
+    "video",
+    "label",
+    "record",
+    "times",
+    "look",
+    "thumbnail",
+    "encoder",
+}
 
 
 def as_input(
@@ -85,7 +95,9 @@ class Inference:
                 done = batch.stop
             except torch.OutOfMemoryError:
                 if self.batch_segments == 1:
-                    raise UserError(f"One segment does not fit in {self.device}'s memory.") from None
+                    raise UserError(
+                        f"One segment does not fit in {self.device}'s memory."
+                    ) from None
                 self.batch_segments //= 2
         return {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
 
@@ -110,7 +122,9 @@ class Inference:
         crops = [crop.apply(clip.rgb, clip.flow, size) for clip in good for crop in self.crops]
         layers = self.layers(*map(np.concatenate, zip(*crops, strict=True))) if good else {}
         shape = (len(good), len(self.crops), -1)
-        by_clip = ({n: x.unflatten(0, shape)[i] for n, x in layers.items()} for i in itertools.count())
+        by_clip = (
+            {n: x.unflatten(0, shape)[i] for n, x in layers.items()} for i in itertools.count()
+        )
         return [self._stored(c, next(by_clip)) if isinstance(c, Clip) else c for c in clips]
 
     def _stored(self, clip: Clip, layers: Layers) -> Extracted | VideoError:
@@ -122,17 +136,14 @@ class Inference:
         arrays = {name: x.half().numpy() for name, x in tensors.items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             return VideoError("a feature is NaN, or overflows float16 (65,504)")
-        return Extracted(arrays=arrays, times=clip.times, look=clip.look(), thumbnail=clip.thumbnail())
+        return Extracted(
+            arrays=arrays, times=clip.times, look=clip.look(), thumbnail=clip.thumbnail()
+        )
 
     def map(self, clips: Iterable[Clip | VideoError]) -> Iterator[Extracted | VideoError]:
-        """Encode a stream of clips, in order.
-
-        On a CPU each core takes a whole video. No core then waits for another that a reader has
-        displaced, and a feature's bits don't depend on the number of cores.
-        """
+        """Encode a stream of clips, in order. On a CPU each core takes a whole video."""
         if self.device.type == "cpu":
-            with cores_restored() as cores:
-                yield from map_ahead(lambda c: self.encode([c])[0], clips, cores, use_one_core)
+            yield from map_on_cores(lambda clip: self.encode([clip])[0], clips)
             return
         stream = iter(clips)
         count = max(1, GPU_SEGMENTS // (self.sampling.segments * len(self.crops)))

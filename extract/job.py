@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tbrnet.extract import sourcing
-from tbrnet.extract.devices import pick_device, reader_count
+from tbrnet.features.devices import pick_device, reader_count
 from tbrnet.extract.encoders.catalog import variant_of
 from tbrnet.extract.encoders.saved import Sourced
 from tbrnet.extract.inference import Inference
@@ -63,7 +63,7 @@ def extract_features(
     wanted = variant.given() | reading.given() | stored
     wanted |= {} if encoder is None else sourcing.describe(encoder)
     listed = list_videos(videos)
-    with Writer.open(store) as writer, Readers(reader_count(hardware, device)) as readers:
+    with Writer.open(store) as writer, Readers(reader_count(hardware.workers, device)) as readers:
         source: Sourced | None = None
         if writer.is_begun:
             recipe, exposures = writer.header.recipe, writer.header.exposures
@@ -101,7 +101,10 @@ def extract_features(
             _store_all(writer, todo, inference.map(clips))
         failed = {v.name: v.error for v in writer.videos if v.present and v.status == "failed"}
     return ExtractionResult(
-        store=str(store), extracted=len(rows) - len(failed), kept=len(listed) - len(rows), failed=failed
+        store=str(store),
+        extracted=len(rows) - len(failed),
+        kept=len(listed) - len(rows),
+        failed=failed,
     )
 
 

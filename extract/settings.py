@@ -1,9 +1,11 @@
 """The options of stage one. Importing this is quick, so that `--help` is."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from tbrnet.features.errors import OptionError
 from tbrnet.features.options import Settings, option
+from tbrnet.features.settings import device_option, scheduler_option
 
 DEFAULT_ENCODER = "res-c3d"
 ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
@@ -83,7 +85,7 @@ class Reading(Settings):
 class Hardware(Settings):
     """Where the work runs. None of it changes a feature."""
 
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one.")
+    device: str = device_option()
     workers: int | None = option(None, "Processes that read videos.", within=(1, 1024))
 
 
@@ -98,7 +100,7 @@ class Extraction(Settings):
     all_layers: bool | None = option(None, "Also store the encoder's other layers.")
     refit: bool = option(False, "Fit the warm start anew, and extract everything again.")
     keep_fit: bool = option(False, "Keep a warm start that was fitted on few videos.")
-    scheduler: str | None = option(None, "Run on this Dask cluster.", metavar="ADDRESS")
+    scheduler: str | None = scheduler_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,10 +113,10 @@ class EncoderTraining(Settings):
     """How an encoder is trained. None leaves the preset's value."""
 
     preset: str = option("default", "The recipe.", choices=("default", "paper", "tiny"))
-    init: str | None = option(
+    init: str | Path | None = option(
         None, "Start from imagenet, an encoder's folder, or none.", metavar="NAME|PATH"
     )
-    teacher: str | None = option(None, "Learn to match this encoder.", metavar="NAME|PATH")
+    teacher: str | Path | None = option(None, "Learn to match this encoder.", metavar="NAME|PATH")
     epochs: int | None = option(None, "At most this many epochs.", within=(1, 100_000))
     patience: int | None = option(
         None, "Stop after this many epochs without gain; 0 never.", within=(0, 100_000)
@@ -124,5 +126,5 @@ class EncoderTraining(Settings):
     learning_rate: float | None = option(None, "The first learning rate.", within=(1e-12, 1e12))
     frozen_stages: int | None = option(None, "Leave this many lower stages.", within=(0, 5))
     seed: int = option(0, "Seeds weights, order and augmentation.", within=(0, 2**31))
-    cache: str | None = option(None, "Keep decoded videos in this folder.", metavar="FOLDER")
+    cache: str | Path | None = option(None, "Keep decoded videos in this folder.", metavar="FOLDER")
     cache_limit: float = option(20.0, "The cache's size in GB.", within=(0, 1e6))

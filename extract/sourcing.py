@@ -63,7 +63,9 @@ def obtain(choice: Choice, variant: Variant) -> Sourced:
     has = catalog.variant_of(encoder.network)
     for setting, value in variant.given().items():
         if has.get(setting) != value:
-            raise OptionError(f"The encoder has {setting} {has.get(setting)}; leave the option out.")
+            raise OptionError(
+                f"The encoder has {setting} {has.get(setting)}; leave the option out."
+            )
     return encoder
 
 

@@ -20,7 +20,9 @@ def read_looks(
 ) -> NDArray[np.uint8]:
     """Return each video's look: from `store` where it has it, and blank if it can't be read."""
     looks = np.zeros((len(videos), LOOK_WIDTH * LOOK_HEIGHT), np.uint8)
-    held = {v.identity: r for r, v in enumerate(store.videos if store else ()) if v.status == "done"}
+    held = {
+        v.identity: r for r, v in enumerate(store.videos if store else ()) if v.status == "done"
+    }
     known = {index: held[v.identity] for index, v in enumerate(videos) if v.identity in held}
     if store and known:
         looks[list(known)] = store.read("look", list(known.values()))

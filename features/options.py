@@ -2,11 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, get_args
 
 from tbrnet.features.errors import OptionError
 
 T = TypeVar("T")
+
+ACCEPTED: dict[Any, Any] = {int: Integral, float: Real, Path: PathLike}
+KINDS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +50,12 @@ class Settings:
             value, name = getattr(self, setting.name), flag(setting.name)
             if value is None:
                 continue
+            kinds = get_args(setting.type) or (setting.type,)
+            allowed: Any = tuple(ACCEPTED.get(kind, kind) for kind in kinds)
+            if not isinstance(value, allowed) or (isinstance(value, bool) and bool not in kinds):
+                raise OptionError(f"{name} is {value!r}; it takes {KINDS[kinds[0]]}.")
+            if kinds[0] in (int, float):  # 1 and 1.0 must give one fingerprint
+                object.__setattr__(self, setting.name, kinds[0](value))
             if rule.choices and value not in rule.choices:
                 raise OptionError(f"{name} is {value!r}; choose from {', '.join(rule.choices)}.")
             if rule.within and not rule.within[0] <= value <= rule.within[1]:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -12,8 +12,14 @@ T = TypeVar("T")
 log = logging.getLogger("tbrnet")
 
 
-def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
-    """Yield `items` under a bar, which appears once the work has taken a second."""
-    interval_seconds = 0.2 if sys.stderr.isatty() else 15.0  # keeps a job's log file short
-    with tqdm(items, what, total, delay=1, mininterval=interval_seconds, smoothing=0.05) as bar:
-        yield from bar
+def progress(
+    items: Iterable[T], what: str, total: int | None = None, size: Callable[[T], int] = lambda _: 1
+) -> Iterator[T]:
+    """Yield `items` under a bar, which appears once the work has taken two seconds."""
+    seconds = 0.2 if sys.stderr.isatty() else 15.0  # between updates: a job's log stays short
+    total = len(items) if total is None and isinstance(items, Sized) else total
+    with tqdm(desc=what, total=total, delay=2, mininterval=seconds, smoothing=0.05) as bar:
+        for item in items:
+            count = size(item)
+            yield item
+            bar.update(count)

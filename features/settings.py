@@ -11,6 +11,14 @@ DEFAULT_FOLDS = 5
 IMPORT_SEGMENTS = 12
 
 
+def device_option() -> str:
+    return option("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one.")
+
+
+def scheduler_option() -> str | None:
+    return option(None, "Run on this Dask cluster.", metavar="ADDRESS")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Protocol(Settings):
     """How labelled videos are split. With no options, folds that keep each group whole."""

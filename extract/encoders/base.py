@@ -86,7 +86,9 @@ def seed_weights(network: nn.Module, seed: int) -> None:
     with torch.no_grad():
         for layer in network.modules():
             if isinstance(layer, nn.Conv3d | nn.Linear):
-                draws = torch.empty(layer.weight.shape).random_(-(2**15), 2**15, generator=generator)
+                draws = torch.empty(layer.weight.shape).random_(
+                    -(2**15), 2**15, generator=generator
+                )
                 bound = (6 / layer.weight[0].numel()) ** 0.5 * getattr(layer, "gain", 1.0)
                 layer.weight.copy_(draws.add_(0.5).mul_(bound / 2**15))
                 if layer.bias is not None:

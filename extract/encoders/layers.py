@@ -13,7 +13,9 @@ class Conv(nn.Conv3d):
         self, channels_in: int, channels_out: int, kernel: Triple, stride: int = 1, gain: float = 1
     ) -> None:
         padding = (kernel[0] // 2, kernel[1] // 2, kernel[2] // 2)
-        super().__init__(channels_in, channels_out, kernel, (1, stride, stride), padding, bias=False)
+        super().__init__(
+            channels_in, channels_out, kernel, (1, stride, stride), padding, bias=False
+        )
         self.gain = gain
 
     def reset_parameters(self) -> None:

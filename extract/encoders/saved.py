@@ -54,14 +54,18 @@ def save_tensors(
     tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> None:
     try:
-        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path, metadata)
+        save_file(
+            {name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path, metadata
+        )
     except SafetensorError as error:  # how it reports a full disk
         raise UserError(f"Can't write in {path.parent}: {error}") from None
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
     if (folder / "run.json").exists() and not (folder / "encoder.json").exists():
-        raise UserError(f"{folder} has no finished encoder. If train-encoder began it, repeat that.")
+        raise UserError(
+            f"{folder} has no finished encoder. If train-encoder began it, repeat that."
+        )
     return read_manifest(folder, "encoder")
 
 

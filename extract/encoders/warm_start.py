@@ -41,14 +41,12 @@ pool = PairPool((1, 2, 2))
 @torch.no_grad()
 def warm_start(encoder: ResC3D, rgb: Tensor, flow: Tensor, vgg_file: Path) -> None:
     """Fit `encoder` in place, on single frames shaped as its input: (image, channel, 1, h, w)."""
-    with safe_open(vgg_file, "pt") as file:
-        vgg = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    vgg = _read(vgg_file, "features.")
     images = encoder.prepare(rgb, flow)
     fits = (fitted for name in images for fitted in _fit_stream(encoder, name, images[name], vgg))
     for _ in progress(fits, "Warm start", len(images) * len(STEPS)):
         pass
-    for name in images:
-        _copy_dense(encoder, name, vgg)
+    _copy_dense(encoder, _read(vgg_file, "pre_logits."))
     for name, layer in encoder.stages.named_modules():
         if isinstance(layer, Strength) or name.endswith("shortcut"):
             for weights in layer.parameters():
@@ -56,11 +54,18 @@ def warm_start(encoder: ResC3D, rgb: Tensor, flow: Tensor, vgg_file: Path) -> No
                     weights.zero_()
 
 
-def _fit_stream(encoder: ResC3D, name: str, images: Tensor, vgg: dict[str, Tensor]) -> Iterator[None]:
+def _read(path: Path, prefix: str) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        return {k: file.get_tensor(k) for k in file.keys() if k.startswith(prefix)}  # noqa: SIM118
+
+
+def _fit_stream(
+    encoder: ResC3D, name: str, images: Tensor, vgg: dict[str, Tensor]
+) -> Iterator[None]:
     units = [stage.get_submodule(f"units.{name}") for stage in encoder.stages]
     layers = [layer for unit in units for layer in unit.modules() if isinstance(layer, ConvNorm)]
     random = torch.Generator().manual_seed(0)
-    ours, theirs = list(images.split(BATCH)), list(images.split(BATCH))
+    ours, theirs = list(images.split(BATCH)), list(images.split(BATCH))  # float16 from then on
 
     def vgg_layer(number: int) -> Folded:
         return Folded(vgg[f"features.{number}.weight"][:, :, None], vgg[f"features.{number}.bias"])
@@ -70,21 +75,23 @@ def _fit_stream(encoder: ResC3D, name: str, images: Tensor, vgg: dict[str, Tenso
 
     for layer, (numbers, ends_stage) in zip(layers, STEPS, strict=True):
         teacher = [vgg_layer(number) for number in numbers]
-        patches, targets = [], []
+        each = min(PATCHES // len(ours), ours[-1][:, 0].numel())
+        patches = torch.empty(len(ours), each, ours[0].shape[1] * 9)
+        targets = torch.empty(len(ours), each, layer.norm.num_features)
         for index, x in enumerate(theirs):
+            x = x.float()
             if numbers[0] == 2:  # VGG's first layer is too large to keep for every image
                 x = vgg_layer(0)(x).relu_()
             for number, convolve in zip(numbers, teacher, strict=True):
                 target = convolve(x)
                 x = advance(target, number in VGG_POOLS_AFTER) if number else x
-            theirs[index] = x
-            patch, target = _sample(ours[index], target, PATCHES // len(theirs), random)
-            patches.append(patch)
-            targets.append(target)
-        _set(layer, *_ridge(torch.cat(patches), torch.cat(targets)))
+            theirs[index] = x.half()
+            patches[index], targets[index] = _sample(ours[index], target, each, random)
+        _set(layer, *_ridge(patches.flatten(0, 1), targets.flatten(0, 1)))
+        del patches
         student = Folded(*layer.folded())
         for index, x in enumerate(ours):
-            ours[index] = advance(student(x), ends_stage)
+            ours[index] = advance(student(x.float()), ends_stage).half()
         yield None
 
 
@@ -116,12 +123,13 @@ def _set(layer: ConvNorm, weights: Tensor, bias: Tensor, mean: Tensor, variance:
     norm.bias.copy_(mean)
 
 
-def _copy_dense(encoder: ResC3D, name: str, vgg: dict[str, Tensor]) -> None:
+def _copy_dense(encoder: ResC3D, vgg: dict[str, Tensor]) -> None:
     """Share each of fc6's 7×7 weights among the 4×4 cells that it overlaps."""
     overlap = torch.eye(7).repeat_interleave(4, dim=1).view(7, 4, 7).sum(dim=2) / 4
     fc6 = vgg["pre_logits.fc1.weight"].view(-1, 49) @ torch.kron(overlap, overlap)
-    for layer, weights, bias in (
-        (encoder.fc6[name], fc6, vgg["pre_logits.fc1.bias"]),
-        (encoder.fc7[name], vgg["pre_logits.fc2.weight"], vgg["pre_logits.fc2.bias"]),
+    for layers, weights, bias in (
+        (encoder.fc6, fc6, vgg["pre_logits.fc1.bias"]),
+        (encoder.fc7, vgg["pre_logits.fc2.weight"], vgg["pre_logits.fc2.bias"]),
     ):
-        layer.load_state_dict({"weight": weights.view(len(bias), -1), "bias": bias})
+        for layer in layers.values():
+            layer.load_state_dict({"weight": weights.view(len(bias), -1), "bias": bias})

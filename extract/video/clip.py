@@ -32,7 +32,9 @@ class Crop:
     y: float = 0.5
     flip: bool = False
 
-    def apply(self, rgb: Image, flow: NDArray[np.int8], size: int) -> tuple[Image, NDArray[np.int8]]:
+    def apply(
+        self, rgb: Image, flow: NDArray[np.int8], size: int
+    ) -> tuple[Image, NDArray[np.int8]]:
         """Crop arrays of shape (..., height, width, channel)."""
         flow = flow[self._square(flow.shape, min(size, FLOW_CROP))]
         rgb = rgb[self._square(rgb.shape, size)]

@@ -26,11 +26,14 @@ class Entry:
     part: str = ""
 
 
+def stem(name: str) -> str:
+    """Return a name without letter case or a video's suffix."""
+    return (name.rpartition(".")[0] if suffix(name) in VIDEO_SUFFIXES else name).casefold()
+
+
 def _tails(name: str) -> list[str]:
-    """Return `a/b/c`, `b/c` and `c`, without letter case or a video's suffix."""
-    if suffix(name) in VIDEO_SUFFIXES:
-        name = name.rpartition(".")[0]
-    parts = name.casefold().split("/")
+    """Return the stems of `a/b/c`, `b/c` and `c`."""
+    parts = stem(name).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
@@ -109,9 +112,7 @@ def apply_labels(videos: Sequence[Video], table: Path) -> list[Video]:
     return labelled
 
 
-def apply_splits(
-    videos: Sequence[Video], source: Path
-) -> tuple[list[Video], dict[int, list[str]]]:
+def apply_splits(videos: Sequence[Video], source: Path) -> tuple[list[Video], dict[int, list[str]]]:
     """Return the videos, unlabelled ones taking the lists' labels, and each split's parts."""
     lists = _folder_entries(source) if source.is_dir() else {1: _table_entries(source, "split")}
     matcher, labelled, parts = Matcher(videos), list(videos), {}

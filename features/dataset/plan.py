@@ -96,7 +96,9 @@ def _labelled(
     if not kept:
         raise UserError("No video has a label. Put each class in a folder, or give --labels CSV.")
     if unlabelled := [video.name for video in videos if not video.label]:
-        notes.append(f"{len(unlabelled):,} videos have no label, and are left out: {some(unlabelled)}.")
+        notes.append(
+            f"{len(unlabelled):,} videos have no label, and are left out: {some(unlabelled)}."
+        )
     return [videos[i] for i in kept], {n: np.array(p, "U6")[kept] for n, p in parts.items()}
 
 

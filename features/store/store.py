@@ -118,11 +118,6 @@ class Store:
         size = max(1, BLOCK_BYTES // (int(np.prod(array.shape[1:])) * array.dtype.itemsize))
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def looks(self, videos: Sequence[Video]) -> NDArray[np.uint8] | None:
-        """Return the tiny median frames of `videos`. Imported features have none."""
-        rows = self.rows()
-        return self.read("look", [rows[v.name] for v in videos]) if self.has_pictures else None
-
     @property
     def has_pictures(self) -> bool:
         return "weights" in self.header.recipe

@@ -1,0 +1,154 @@
+"""What a decoder reads: chosen layers of one or several stores, joined, a block at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tbrnet.decode.settings import DecoderTraining
+from tbrnet.features.dataset.folds import Indices
+from tbrnet.features.dataset.lists import stem
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import OptionError, UserError, some
+from tbrnet.features.segments import pooling
+from tbrnet.features.store.header import Part
+from tbrnet.features.store.store import Store
+
+BLOCK_VALUES = 6_000_000
+HELD_VALUES = 150_000_000  # an array no larger than this is read from the store once
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Layers, each with the number of its store from 0, and the segments to pool them into."""
+
+    parts: tuple[tuple[int, Part], ...]
+    segments: int
+
+    @classmethod
+    def of(cls, stores: Sequence[Store], settings: DecoderTraining) -> Self:
+        numbers = {str(number + 1): number for number in range(len(stores))}
+        named = settings.stores.split("+") if settings.stores else list(numbers)
+        if not set(named) <= numbers.keys():
+            raise OptionError(f"--stores is {settings.stores}; join {some(numbers, 9)} with +.")
+        headers = {numbers[name]: stores[numbers[name]].header for name in named}
+        parts = [(n, p) for n, header in headers.items() for p in header.parts(settings.layers)]
+        fewest = min(header.segments for header in headers.values())
+        return cls(tuple(parts), settings.pool_segments or fewest)
+
+    def to_json(self) -> dict[str, Any]:
+        parts = [[n, p.name, p.array, p.start, p.width] for n, p in self.parts]
+        return {"parts": parts, "segments": self.segments}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        return cls(tuple((n, Part(*part)) for n, *part in content["parts"]), content["segments"])
+
+    @property
+    def widths(self) -> list[int]:
+        return [part.width for _, part in self.parts]
+
+    def join(self, array: Callable[[int, str], Tensor]) -> Tensor:
+        """Return (..., segment, width) in float32, given a store's arrays by number and name."""
+        pieces = []
+        for number, part in self.parts:
+            x = array(number, part.array)[..., part.start : part.start + part.width].float()
+            if x.shape[-2] != self.segments:
+                x = torch.from_numpy(pooling(x.shape[-2], self.segments)) @ x
+            pieces.append(x)
+        return torch.cat(pieces, dim=-1)
+
+
+class Inputs:
+    """Several stores over the same videos."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores = stores
+        self.videos = stores[0].for_training()
+        self.rows = [store.rows() for store in stores[:1]]
+        self.rows += [self._align(store) for store in stores[1:]]
+        self.held: dict[tuple[int, str], NDArray[Any]] = {}
+
+    def _align(self, store: Store) -> dict[str, int]:
+        """Find each video in a further store. One that failed there has failed for all."""
+        first, rows = self.stores[0], store.rows()
+        theirs = {video.name: video for video in store.for_training()}
+        by_stem: dict[str, list[Video]] = {}
+        for video in theirs.values():
+            by_stem.setdefault(stem(video.name), []).append(video)
+        found = {}
+        for index, video in enumerate(self.videos):
+            twins = [theirs[video.name]] if video.name in theirs else by_stem.get(stem(video.name))
+            if twins is None or len(twins) != 1:
+                raise UserError(
+                    f"{store.place} lacks {video.name}, which {first.place} has. "
+                    "Extract both from the same videos."
+                )
+            (twin,) = twins
+            are_hashed = (
+                store.has_pictures and first.has_pictures and twin.content and video.content
+            )
+            if are_hashed and twin.content != video.content:
+                raise UserError(
+                    f"{video.name} is another file in {store.place} than in {first.place}. "
+                    "Extract both from the same videos."
+                )
+            if twin.label and video.label and twin.label != video.label:
+                raise UserError(
+                    f"{video.name} is {video.label!r} and {twin.label!r} in two stores."
+                )
+            if store.has_pictures and not first.has_pictures:  # the leak guard knows these hashes
+                video = replace(video, content=twin.content, start=twin.start, end=twin.end)
+            video = replace(video, label=video.label or twin.label, group=video.group or twin.group)
+            if twin.status == "failed":
+                video = replace(video, status="failed", error=twin.error)
+            self.videos[index], found[video.name] = video, rows[twin.name]
+        if len(theirs) > len(found):
+            raise UserError(
+                f"{store.place} has {len(theirs):,} videos and {first.place} {len(found):,}. "
+                "Extract both from the same videos."
+            )
+        return found
+
+    def views(self, selection: Selection) -> int:
+        """The number of augmented views that every chosen layer has."""
+        return min(
+            self.stores[n].header.views * (p.array == "features") for n, p in selection.parts
+        )
+
+    def blocks(
+        self, selection: Selection, names: Sequence[str], views: int = 0
+    ) -> Iterator[Tensor]:
+        """Yield (video, segment, width), or with `views` (video, view, segment, width)."""
+        headers = [self.stores[number].header for number, _ in selection.parts]
+        values = sum(max(h.segments, selection.segments) * h.width * (1 + views) for h in headers)
+        size = max(1, BLOCK_VALUES * len(headers) // values)
+        for start in range(0, len(names), size):
+
+            @cache
+            def array(number: int, name: str, start: int = start) -> Tensor:
+                rows = np.array([self.rows[number][video] for video in names[start : start + size]])
+                if views:
+                    return torch.from_numpy(self._read(number, "views", rows)[:, :views])
+                return torch.from_numpy(self._read(number, name, rows))
+
+            yield selection.join(array)
+            array.cache_clear()
+
+    def _read(self, number: int, name: str, rows: Indices) -> NDArray[Any]:
+        store = self.stores[number]
+        array = store.array(name)
+        if array.size > HELD_VALUES:
+            return store.read(name, rows)
+        if (number, name) not in self.held:
+            held = np.zeros(array.shape, array.dtype)
+            done = np.flatnonzero([v.present and v.status == "done" for v in store.videos])
+            for block in store.blocks(name, done):
+                held[block] = store.read(name, block)
+            self.held[number, name] = held
+        return self.held[number, name][rows]

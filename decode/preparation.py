@@ -1,0 +1,139 @@
+"""The work that all decoders of one split share: the probe, and the narrowed features."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tbrnet.decode import narrowing, probe
+from tbrnet.decode.inputs import Inputs, Selection
+from tbrnet.decode.narrowing import Narrowing
+from tbrnet.decode.probe import Probe, Table
+from tbrnet.features.dataset.folds import Indices
+from tbrnet.features.dataset.plan import Plan, Split
+from tbrnet.features.progress import progress
+from tbrnet.features.runs.run import Arrays, Cell
+
+LOWERED = 0.3  # the weight tried for each layer, against 1
+CLEAR_GAIN = 0.9  # the validation loss must fall to this share
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Tensor  # (video, view, segment, width); view 0 is the centre crop
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    narrowing: Narrowing
+    train: Examples
+    held_out: Examples  # the validation videos, unless they are trained on
+    test: Tensor  # (video, segment, width)
+
+
+class Preparation:
+    """One split and one selection of layers. Each piece is computed when it is first needed."""
+
+    def __init__(self, inputs: Inputs, selection: Selection, plan: Plan, split: Split) -> None:
+        self.inputs, self.selection, self.plan, self.split = inputs, selection, plan, split
+        self.classes, self.widths = len(plan.classes), selection.widths
+        self.files = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.files.close()
+
+    def _blocks(self, videos: Indices, what: str, views: int = 0) -> Iterator[Tensor]:
+        names = [self.plan.videos[index].name for index in videos]
+        blocks = self.inputs.blocks(self.selection, names, views)
+        return progress(blocks, f"Split {self.split.number}: {what}", len(names), size=len)
+
+    def _labels(self, videos: Indices) -> Tensor:
+        return torch.from_numpy(self.plan.labels[videos])
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """The training and the validation videos' means."""
+        return [
+            self.files.enter_context(
+                closing(Table((x.mean(dim=1) for x in self._blocks(p, "means")), self._labels(p)))
+            )
+            for p in (self.split.train, self.split.val)
+        ]
+
+    @cached_property
+    def tuned(self) -> tuple[Probe, float]:
+        train, val = self.tables
+        return probe.tune(train, val, self.classes, self.widths)
+
+    @cached_property
+    def balanced(self) -> tuple[Probe, list[float]]:
+        """Weigh the streams: lower a layer where that clearly helps on the validation videos."""
+        (best, penalty), balance = self.tuned, [1.0] * len(self.widths)
+        train, val = self.tables
+        for index in range(len(balance)) if len(balance) > 1 and len(val.labels) else ():
+            trial = [LOWERED if i == index else weight for i, weight in enumerate(balance)]
+            fitted = probe.fit([train], self.classes, self.widths, penalty, trial, best, 15)
+            if fitted.validate(val)[1] < CLEAR_GAIN * best.validate(val)[1]:
+                best, balance = fitted, trial
+        return best, balance
+
+    def _retrained(self, start: Probe, balance: list[float] | None) -> Probe:
+        return probe.fit(self.tables, self.classes, self.widths, self.tuned[1], balance, start)
+
+    def probe_cell(self, retrain: bool) -> tuple[Cell, Arrays]:
+        fitted, penalty = self.tuned
+        top1, loss = fitted.validate(self.tables[1]) if len(self.split.val) else (None, None)
+        fitted = self._retrained(fitted, None) if retrain else fitted
+        logits = [fitted(x.mean(dim=1)) for x in self._blocks(self.split.test, "probe")]
+        scores = torch.cat([torch.empty(0, self.classes), *logits]).softmax(dim=1).numpy()
+        cell = Cell(scores=scores, val_top1=top1, val_loss=loss, chosen={"penalty": penalty})
+        return cell, {name: tensor.numpy() for name, tensor in vars(fitted).items()}
+
+    def narrowed(self, width: int, views: int, *, with_val: bool, with_test: bool) -> Narrowed:
+        """`with_val` moves the validation videos into the training part."""
+        train, val = self.split.train, self.split.val
+        if with_val:
+            train, val = np.concatenate([train, val]), val[:0]
+        fitted = Narrowing(torch.zeros(0), None)
+        if width:
+            guide, balance = self.balanced
+            guide = self._retrained(guide, balance) if with_val else guide
+            fitted = narrowing.fit(self._sample(train), guide, self.widths, balance, width)
+        return Narrowed(
+            fitted,
+            Examples(self._project(fitted, train, views), self._labels(train)),
+            Examples(self._project(fitted, val, 0), self._labels(val)),
+            self._project(fitted, self.split.test[: None if with_test else 0], 0)[:, 0],
+        )
+
+    def _sample(self, videos: Indices) -> Tensor:
+        """Return a few segments each of many videos."""
+        random, segments = np.random.default_rng(0), self.selection.segments
+        rows = max(1, narrowing.SAMPLE_VALUES // sum(self.widths))
+        videos = np.sort(random.permutation(videos)[: min(narrowing.SAMPLE_VIDEOS, rows)])
+        each = min(segments, rows // len(videos))
+        sample, done = torch.empty(len(videos), each, sum(self.widths)), 0
+        for x in self._blocks(videos, "components"):
+            chosen = torch.from_numpy(random.random((len(x), segments)).argsort()[:, :each])
+            sample[done : done + len(x)] = x[torch.arange(len(x))[:, None], chosen]
+            done += len(x)
+        return sample.flatten(0, 1)
+
+    def _project(self, fitted: Narrowing, videos: Indices, views: int) -> Tensor:
+        width = sum(self.widths) if fitted.matrix is None else fitted.matrix.shape[1]
+        out = torch.empty(len(videos), 1 + views, self.selection.segments, width)
+        for target, count in [(out[:, 0], 0)] + [(out[:, 1:], views)] * bool(views):
+            done = 0
+            for x in self._blocks(videos, "narrowing", count):
+                target[done : done + len(x)] = fitted(x)
+                done += len(x)
+        return out

@@ -1,0 +1,117 @@
+"""From lists of values to the rows of a table, and the two calls that train them."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from tbrnet.decode.decoders import Factory
+from tbrnet.decode.settings import DECODERS, TABLE_4, DecoderTraining, Running
+from tbrnet.decode.workbench import fill, tasks_for
+from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.runs.run import PROBE, Run
+from tbrnet.features.settings import Protocol
+from tbrnet.features.tables import read_lines
+
+MAX_ROWS = 10_000
+FEATURE_SETTINGS = ("stores", "layers", "pool_segments", "retrain")  # all that the probe feels
+
+Stores = str | Path | Sequence[str | Path]
+Sweep = Mapping[str, Sequence[Any]]
+
+
+def train_decoder(
+    store: Stores,
+    run: str | Path,
+    *,
+    training: DecoderTraining = DecoderTraining(),
+    protocol: Protocol = Protocol(),
+    running: Running = Running(),
+    modules: Mapping[str, Factory] | None = None,
+    overwrite: bool = False,
+) -> Run:
+    """Train and score one decoder on each split, with the probe. Several stores are joined."""
+    tasks = tasks_for(_listed(store), protocol)
+    return fill(Path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite)
+
+
+def ablate(
+    store: Stores,
+    run: str | Path,
+    *,
+    sweep: Sweep | str | Path | None = None,
+    training: DecoderTraining = DecoderTraining(),
+    protocol: Protocol = Protocol(),
+    running: Running = Running(),
+    modules: Mapping[str, Factory] | None = None,
+    overwrite: bool = False,
+) -> Run:
+    """Train every combination of `sweep`: values by setting, or a TOML file of them.
+
+    With no sweep this is the paper's Table 4, or for several stores each alone and all joined.
+    Each of `modules` joins the table under its name.
+    """
+    stores, modules = _listed(store), _own(modules)
+    axes = read_sweep(Path(sweep)) if isinstance(sweep, str | Path) else dict(sweep or {})
+    if len(stores) > 1 and "stores" not in axes and training.stores is None:
+        numbers = [str(number + 1) for number in range(len(stores))]
+        axes["stores"] = [*numbers, "+".join(numbers)]
+    decoders = _values(axes.pop("decoder", [training.decoder] if axes else TABLE_4))
+    axes = {"decoder": [*decoders, *modules]} | axes
+    rows = rows_of(training, axes)
+    return fill(Path(run), tasks_for(stores, protocol), rows, running, modules, overwrite)
+
+
+def _listed(store: Stores) -> list[str | Path]:
+    return [store] if isinstance(store, str | Path) else list(store)
+
+
+def _own(modules: Mapping[str, Factory] | None) -> Mapping[str, Factory]:
+    for name, factory in (modules or {}).items():
+        if name in DECODERS:
+            raise OptionError(f"{name} is the name of a decoder of tbrnet's. Give yours another.")
+        if hasattr(factory, "forward") and not isinstance(factory, type):
+            raise OptionError(
+                f"Give {name}'s class, or a function of (width, classes) to build it."
+            )
+    return modules or {}
+
+
+def _values(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple | range) else [given]
+
+
+def read_sweep(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads("".join(read_lines(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not TOML: {error}. Write lines like hidden = [64, 128]."
+        ) from None
+
+
+def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
+    """Name each combination by what varies. Each set of features gets its probe."""
+    axes = {name.replace("-", "_"): _values(values) for name, values in sweep.items()}
+    if "segments" in axes:
+        axes["pool_segments"] = axes.pop("segments")
+    known = [field.name for field in fields(base)]
+    for name, values in axes.items():
+        if name not in known or not values:
+            raise OptionError(
+                f"Can't sweep {name} over {values}. Give values of {', '.join(known)}."
+            )
+    if math.prod(map(len, axes.values())) > MAX_ROWS:
+        raise OptionError(f"The sweep is past the limit of {MAX_ROWS:,} rows.")
+    varied = [name for name, values in axes.items() if len(values) > 1 and name != "decoder"]
+
+    def name_of(settings: DecoderTraining) -> str:
+        shown = [n for n in varied if settings.decoder != PROBE or n in FEATURE_SETTINGS]
+        return " ".join([settings.decoder, *(f"{n}={getattr(settings, n)}" for n in shown)])
+
+    combinations = itertools.product(*axes.values())
+    rows = [replace(base, **dict(zip(axes, values, strict=True))) for values in combinations]
+    return {name_of(row): row for row in rows + [replace(row, decoder=PROBE) for row in rows]}

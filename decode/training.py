@@ -1,0 +1,142 @@
+"""Training one decoder on narrowed features."""
+
+import copy
+import math
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tbrnet.decode.decoders import Decoder, Factory, build
+from tbrnet.decode.preparation import Examples, Narrowed
+from tbrnet.decode.probe import quality
+from tbrnet.decode.settings import SMALL_SET, DecoderTraining
+from tbrnet.features.errors import UserError
+from tbrnet.features.progress import progress
+from tbrnet.features.runs.run import Arrays, Cell
+from tbrnet.features.schedule import History, cosine_factor, paper_factor
+
+LABEL_SMOOTHING = 0.1
+WEIGHT_DECAY = 0.05
+JITTER = 1.5  # how many segments a resampled one may lie from its place
+EVALUATION_BATCH = 256
+
+_seeding = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One cell. `settings` are resolved."""
+
+    settings: DecoderTraining
+    seed: int
+    classes: int
+    device: str
+    factory: Factory | None = None
+
+
+def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell, Arrays]:
+    """Train and validate on `first`. Then, if given, train as long on `second`, and keep that."""
+    with torch.random.fork_rng([], enabled=job.factory is not None):
+        network, history = fit(job, first.train, first.held_out)
+        if second is not None:
+            network, _ = fit(job, second.train, second.held_out, history.best_epochs)
+    logits, attention = evaluate(network, (second or first).test, job.classes, job.device)
+    best: dict[str, Any] = {
+        k: curve[history.best_epochs - 1] for k, curve in history.curves.items()
+    }
+    cell = Cell(
+        scores=logits.softmax(dim=1).numpy(),
+        attention=None if attention is None else attention.numpy(),
+        val_top1=best.get("val_top1"),
+        val_loss=best.get("val_loss"),
+        curves=history.curves,
+        chosen={"epochs": history.best_epochs},
+    )
+    return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
+
+
+def fit(
+    job: Job, train: Examples, val: Examples, stop_after: int | None = None
+) -> tuple[nn.Module, History]:
+    settings, count = job.settings, len(train.labels)
+    assert settings.epochs and settings.batch_size and settings.learning_rate
+    with _seeding, torch.random.fork_rng([], enabled=job.factory is None):
+        torch.manual_seed(job.seed)
+        network = build(settings, train.features.shape[-1], job.classes, job.factory).to(job.device)
+    is_paper, rate = settings.preset == "paper", settings.learning_rate
+    optimiser: torch.optim.Optimizer = (
+        torch.optim.SGD(network.parameters(), rate, momentum=0.9)
+        if is_paper
+        else torch.optim.AdamW(network.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
+    )
+    random, history, best = torch.Generator().manual_seed(job.seed), History(), None
+    batches = math.ceil(count / settings.batch_size)
+    epochs = range(stop_after or settings.epochs)
+    for epoch in progress(epochs, settings.decoder) if count > SMALL_SET else epochs:
+        network.train()
+        total = torch.zeros((), device=job.device)
+        order = torch.randperm(count, generator=random).tensor_split(batches)
+        for step, videos in enumerate(order, start=epoch * batches):
+            factor = cosine_factor(step, settings.epochs * batches)
+            optimiser.param_groups[0]["lr"] = rate * (paper_factor(step) if is_paper else factor)
+            x = _draw(train.features, videos, 0.0 if is_paper else JITTER, random)
+            loss = nn.functional.cross_entropy(
+                _checked(network(x.to(job.device)), len(x), job.classes),
+                train.labels[videos].to(job.device),
+                label_smoothing=0.0 if is_paper else LABEL_SMOOTHING,
+            )
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            total += loss.detach() / batches
+        history.add(train_loss=float(total))
+        if len(val.labels):
+            logits = evaluate(network, val.features[:, 0], job.classes, job.device)[0]
+            top1, val_loss = quality(logits, val.labels)
+            history.add(val_top1=top1, val_loss=val_loss)
+        if not all(math.isfinite(curve[-1]) for curve in history.curves.values()):
+            raise UserError(
+                f"{settings.decoder}'s loss became NaN in epoch {epoch + 1}. "
+                f"Lower --learning-rate, which is {rate:g}."
+            )
+        if len(val.labels) and history.best_epochs == history.epochs:
+            best = copy.deepcopy(network.state_dict())
+        if history.has_stalled(settings.patience or 0):
+            break
+    if best is not None:
+        network.load_state_dict(best)
+    return network, history
+
+
+def _draw(features: Tensor, videos: Tensor, jitter: float, random: torch.Generator) -> Tensor:
+    """Take a view of each video, and resample its segments without changing their order."""
+    _, views, segments, _ = features.shape
+    view = torch.randint(views, (len(videos), 1), generator=random)
+    shifts = (2 * torch.rand(len(videos), segments, generator=random) - 1) * jitter * segments / 12
+    places = (torch.arange(segments) + shifts).round().clamp(0, segments - 1).long().sort().values
+    return features[videos[:, None], view, places]
+
+
+def _checked(logits: object, videos: int, classes: int) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.shape != (videos, classes):
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise UserError(f"A decoder must return logits of ({videos}, {classes}), not {found}.")
+    return logits
+
+
+@torch.no_grad()
+def evaluate(
+    network: nn.Module, features: Tensor, classes: int, device: str = "cpu"
+) -> tuple[Tensor, Tensor | None]:
+    """Return logits and any attention for (video, segment, width)."""
+    network.eval()
+    logits, attention = [torch.empty(0, classes)], []
+    for x in features.split(EVALUATION_BATCH) if len(features) else ():
+        x = x.to(device)
+        out, weights = network.explain(x) if isinstance(network, Decoder) else (network(x), None)
+        logits.append(out.cpu())
+        attention += [] if weights is None else [weights.cpu()]
+    return torch.cat(logits), torch.cat(attention) if attention else None

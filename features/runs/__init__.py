@@ -1,0 +1,1 @@
+"""Runs: what was trained, what it predicted, and how well."""

@@ -1,0 +1,84 @@
+"""Scores, and intervals around them that resample whole groups."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tbrnet.features.runs.run import Row, Run
+
+RESAMPLES = 2000
+MISTAKES = 12
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In percent. `mean_class` is over the classes that have a test video."""
+
+    top1: float
+    top5: float
+    mean_class: float
+
+
+def score(probabilities: NDArray[np.float32], labels: list[int]) -> Scores:
+    truth = np.asarray(labels)
+    ranked = np.argsort(-probabilities, axis=1, kind="stable")[:, :5] == truth[:, None]
+    counts = np.bincount(truth)
+    recalls = np.bincount(truth, ranked[:, 0])[counts > 0] / counts[counts > 0]
+    return Scores(*(100 * float(x.mean()) for x in (ranked[:, 0], ranked.any(axis=1), recalls)))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One row's test videos, over all splits."""
+
+    videos: list[tuple[int, str]]  # split and name
+    groups: list[str]
+    weights: NDArray[np.float64]  # each split counts the same
+    correct: NDArray[np.float64]  # the share of the seeds that got it right
+
+    def interval(self, baseline: "Outcomes | None" = None) -> tuple[float, float] | None:
+        """Return the 95% interval of top-1, or of its difference from `baseline`, in points."""
+        groups = np.unique(self.groups, return_inverse=True)[1]
+        count = int(groups.max()) + 1
+        if count < 2:
+            return None
+        values = self.correct - (baseline.correct if baseline else 0)
+        sums, sizes = np.bincount(groups, self.weights * values), np.bincount(groups, self.weights)
+        random = np.random.default_rng(0)
+        draws = (random.integers(count, size=count) for _ in range(RESAMPLES))
+        low, high = np.percentile([sums[d].sum() / sizes[d].sum() for d in draws], [2.5, 97.5])
+        return 100 * float(low), 100 * float(high)
+
+
+def outcomes(run: Run, row: Row) -> Outcomes:
+    splits, seeds = run.manifest.splits, range(run.manifest.seeds)
+    correct = [
+        np.mean([run.cell(row, s, seed).scores.argmax(axis=1) == s.labels for seed in seeds], 0)
+        for s in splits
+    ]
+    return Outcomes(
+        [(split.number, name) for split in splits for name in split.videos],
+        [group for split in splits for group in split.groups],
+        np.concatenate([np.full(len(c), 1 / len(c)) for c in correct]),
+        np.concatenate(correct),
+    )
+
+
+@dataclass(frozen=True)
+class Mistake:
+    video: str
+    label: str
+    predicted: str
+    probability: float
+
+
+def confident_mistakes(run: Run, row: Row) -> list[Mistake]:
+    """Return the wrong answers with the highest probability, averaged over seeds."""
+    classes, found = run.manifest.classes, {}
+    for split in run.manifest.splits:
+        mean = np.mean([run.cell(row, split, s).scores for s in range(run.manifest.seeds)], axis=0)
+        for name, label, scores in zip(split.videos, split.labels, mean, strict=True):
+            if (guess := int(scores.argmax())) != label:
+                found[name] = Mistake(name, classes[label], classes[guess], float(scores[guess]))
+    return sorted(found.values(), key=lambda mistake: -mistake.probability)[:MISTAKES]

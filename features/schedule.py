@@ -1,0 +1,40 @@
+"""The arithmetic of epochs that both stages use: the paper's decay, and early stopping."""
+
+import math
+from dataclasses import dataclass, field
+
+PAPER_STEADY_STEPS, PAPER_DECAY_STEPS = 2000, 100
+PAPER_DECAY = 0.95  # the paper says only that the ratio is fixed
+
+
+def paper_factor(step: int) -> float:
+    return float(PAPER_DECAY ** max(0, (step - PAPER_STEADY_STEPS) // PAPER_DECAY_STEPS + 1))
+
+
+def cosine_factor(step: int, steps: int) -> float:
+    """Rise over the first twentieth of the steps, and fall to nothing along a cosine."""
+    return min(1.0, 20 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+@dataclass
+class History:
+    """The learning curves, a value for each epoch."""
+
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, **values: float) -> None:
+        for name, value in values.items():
+            self.curves.setdefault(name, []).append(value)
+
+    @property
+    def epochs(self) -> int:
+        return len(self.curves.get("train_loss", []))
+
+    @property
+    def best_epochs(self) -> int:
+        """How many epochs gave the lowest validation loss. With no validation, all so far."""
+        losses = self.curves.get("val_loss")
+        return losses.index(min(losses)) + 1 if losses else self.epochs
+
+    def has_stalled(self, patience: int) -> bool:
+        return 0 < patience <= self.epochs - self.best_epochs
