@@ -17,7 +17,7 @@ from tbrnet.decode.settings import DECODERS, SMALL_SET, DecoderTraining, Running
 from tbrnet.decode.training import Job, train_cell
 from tbrnet.features import cluster
 from tbrnet.features.dataset.plan import Plan, Split, make_plan
-from tbrnet.features.devices import free_bytes, map_on_cores, pick_device
+from tbrnet.features.devices import free_bytes, map_on_cores, pick_device, use_one_core
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import digest
 from tbrnet.features.progress import progress
@@ -239,8 +239,6 @@ def _work(
 def _work_alone(
     job: tuple[str, Job], first: Narrowed, second: Narrowed | None
 ) -> tuple[str, tuple[Cell, Arrays]]:
-    """Train on a cluster's worker, to the same bits as here."""
-    if _takes_one_core(job[1], first):
-        (result,) = map_on_cores(lambda own: _work(own, first, second), [job])
-        return result
+    """Train in one thread of a cluster's worker."""
+    use_one_core()
     return _work(job, first, second)

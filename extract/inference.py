@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tbrnet.features.devices import map_on_cores
-from tbrnet.extract.encoders.base import Encoder, Layers
-from tbrnet.extract.fast.derive import sharing_copy
+from tbrnet.extract.encoders.base import Encoder, Layers, TwoStream
+from tbrnet.extract.fast.derive import Folded, sharing_copy
 from tbrnet.extract.settings import VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.devices import map_on_cores
 from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.store.writer import Extracted
 from tbrnet.features.threads import map_ahead
@@ -51,6 +51,21 @@ def as_input(
     return send(rgb).div_(255), send(flow).div_(LEVELS_PER_PIXEL)
 
 
+def blank_segment(sampling: Sampling) -> tuple[NDArray[np.uint8], NDArray[np.int8]]:
+    rgb = np.zeros((1, sampling.frames, sampling.size, sampling.size, 3), np.uint8)
+    return rgb, np.zeros((1, sampling.flows, sampling.flow_size, sampling.flow_size, 2), np.int8)
+
+
+@torch.no_grad()
+def layer_widths(encoder: TwoStream) -> dict[str, int]:
+    layers = encoder.eval()(*as_input(*blank_segment(encoder.sampling)))
+    return {name: x.shape[1] for name, x in layers.items()}
+
+
+def quantisable(network: nn.Module) -> list[Folded]:
+    return [x for x in network.modules() if isinstance(x, Folded) and x.can_quantise]
+
+
 class Inference:
     """The fast form of an encoder. The encoder itself is left as it was."""
 
@@ -63,6 +78,7 @@ class Inference:
         precision: str = "float32",
         all_layers: bool = False,
         views: int = 0,
+        calibration: Sequence[Sequence[float]] = (),
     ) -> None:
         self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
         self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
@@ -70,14 +86,16 @@ class Inference:
         self.network = sharing_copy(encoder).eval()
         self.network.accelerate(precision, device, all_layers)
         self.network.to(device)
+        for folded, (low, high) in zip(
+            quantisable(self.network), calibration, strict=bool(calibration)
+        ):
+            folded.input_range = low, high
         for layer in self.network.modules() if self.half else ():
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
                 layer.to(self.half)  # once, where autocast would at every call
 
         # A first segment shows the layers' widths, and lets each layer choose its kernel.
-        rgb = np.zeros((1, sampling.frames, sampling.size, sampling.size, 3), np.uint8)
-        flow = np.zeros((1, sampling.flows, sampling.flow_size, sampling.flow_size, 2), np.int8)
-        widths = {name: x.shape[1] for name, x in self.layers(rgb, flow).items()}
+        widths = {name: x.shape[1] for name, x in self.layers(*blank_segment(sampling)).items()}
         self.feature = [(name, widths.pop(name)) for name in encoder.feature or list(widths)]
         self.extra = list(widths.items()) if all_layers else []
         for name, _ in self.extra:

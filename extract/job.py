@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from tbrnet.extract import sourcing
-from tbrnet.features.devices import pick_device, reader_count
+from tbrnet.extract.calibration import calibrate
 from tbrnet.extract.encoders.catalog import variant_of
 from tbrnet.extract.encoders.saved import Sourced
 from tbrnet.extract.inference import Inference
+from tbrnet.extract.remote import Order, extract_on
 from tbrnet.extract.settings import DEFAULT_ENCODER, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice, settings_in
 from tbrnet.extract.video.readers import Readers
@@ -21,6 +22,7 @@ from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.video import Video
+from tbrnet.features.devices import pick_device, reader_count
 from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.progress import log, progress
 from tbrnet.features.store.header import Header, refuse_other_recipe
@@ -51,19 +53,33 @@ def extract_features(
     reading: Reading = Reading(),
     extraction: Extraction = Extraction(),
     hardware: Hardware = Hardware(),
-    check: Check | None = None,
 ) -> ExtractionResult:
     """Store the features of every video that `store` lacks.
 
     Settings that are left out are the store's own. A video that can't be read is reported in the
     result, and the others go on.
     """
+    return fill_store(list_videos(videos), store, encoder, variant, reading, extraction, hardware)
+
+
+def fill_store(
+    listed: Sequence[Video],
+    store: str | Path,
+    encoder: Choice | None = None,
+    variant: Variant = Variant(),
+    reading: Reading = Reading(),
+    extraction: Extraction = Extraction(),
+    hardware: Hardware = Hardware(),
+    check: Check | None = None,
+) -> ExtractionResult:
     device = pick_device(hardware.device)
     stored = {name: value for name, value in extraction.given().items() if name in DEFAULTS}
     wanted = variant.given() | reading.given() | stored
     wanted |= {} if encoder is None else sourcing.describe(encoder)
-    listed = list_videos(videos)
-    with Writer.open(store) as writer, Readers(reader_count(hardware.workers, device)) as readers:
+    with (
+        Writer.open(store) as writer,
+        Readers(reader_count(hardware.workers, device), str(device)) as readers,
+    ):
         source: Sourced | None = None
         if writer.is_begun:
             recipe, exposures = writer.header.recipe, writer.header.exposures
@@ -96,9 +112,13 @@ def extract_features(
         rows.sort(key=lambda row: (writer.videos[row].file, writer.videos[row].start or 0))
         todo = [row for row in rows if writer.videos[row].content]
         if todo:
-            inference = inference or _resume(writer, encoder, device)
-            clips = readers.map([writer.videos[row] for row in todo], inference.sampling)
-            _store_all(writer, todo, inference.map(clips))
+            where = extraction.scheduler, hardware, readers
+            results = _results(writer, todo, inference, encoder, *where)
+            for row, result in progress(results, "Extracting", len(todo)):
+                if isinstance(result, VideoError):
+                    writer.fail(row, str(result))
+                else:
+                    writer.put([row], {name: [x] for name, x in result.by_array().items()})
         failed = {v.name: v.error for v in writer.videos if v.present and v.status == "failed"}
     return ExtractionResult(
         store=str(store),
@@ -106,12 +126,6 @@ def extract_features(
         kept=len(listed) - len(rows),
         failed=failed,
     )
-
-
-def inference_for(recipe: dict[str, Any], source: Sourced, device: torch.device) -> Inference:
-    """Return the fast path that makes the features of `recipe`."""
-    sampling = Sampling(**settings_in(recipe, Sampling))
-    return Inference(source.network, sampling, device, **{name: recipe[name] for name in DEFAULTS})
 
 
 def _mention_stored_flow(video: Video, sampling: Sampling) -> None:
@@ -155,7 +169,12 @@ def _begin(
         sourcing.keep_with(writer, source)
         path = ENCODER_FOLDER
     recipe = recipe | {"weights": source.weights}
-    inference = inference_for(recipe, source, device)
+    calibrated_on: list[str] = []
+    if recipe["precision"] == "int8":
+        exact = sourcing.inference_for(recipe | {"calibration": ()}, source, device)
+        recipe["calibration"], calibrated_on = calibrate(exact, videos, readers)
+        del exact
+    inference = sourcing.inference_for(recipe, source, device)
     header = Header(
         recipe=recipe,
         segments=recipe["segments"],
@@ -165,23 +184,32 @@ def _begin(
         encoder_path=path,
         exposures=source.exposures,
         fitted_on=source.fitted_on,
+        calibrated_on=calibrated_on,
     )
     writer.set_header(header)
     return inference
 
 
-def _resume(writer: Writer, choice: Choice | None, device: torch.device) -> Inference:
-    header = writer.header
+def _results(
+    writer: Writer,
+    rows: list[int],
+    inference: Inference | None,
+    choice: Choice | None,
+    scheduler: str | None,
+    hardware: Hardware,
+    readers: Readers,
+) -> Iterator[tuple[int, Extracted | VideoError]]:
+    header, videos = writer.header, [writer.videos[row] for row in rows]
     folder = header.encoder_path and writer.place.follow(header.encoder_path)
-    source = sourcing.reopen(header.recipe, folder, choice)
-    if source.folder and folder and header.encoder_path != ENCODER_FOLDER:  # it may have moved
-        writer.set_header(replace(header, encoder_path=writer.place.refer_to(source.folder)))
-    return inference_for(header.recipe, source, device)
-
-
-def _store_all(writer: Writer, rows: list[int], results: Iterator[Extracted | VideoError]) -> None:
-    for row, result in zip(rows, progress(results, "Extracting", len(rows)), strict=True):
-        if isinstance(result, VideoError):
-            writer.fail(row, str(result))
-        else:
-            writer.put([row], {name: [value] for name, value in result.by_array().items()})
+    if inference is None:
+        source = sourcing.reopen(header.recipe, folder, choice)
+        if source.folder and folder and header.encoder_path != ENCODER_FOLDER:  # it may have moved
+            writer.set_header(replace(header, encoder_path=writer.place.refer_to(source.folder)))
+            folder = str(Path(source.folder).resolve())
+        if not scheduler:
+            inference = sourcing.inference_for(header.recipe, source, torch.device(readers.device))
+        del source
+    if inference is None or scheduler:
+        order = Order(header.recipe, folder, None if folder else choice, hardware)
+        return extract_on(str(scheduler), order, list(zip(rows, videos, strict=True)))
+    return zip(rows, inference.map(readers.map(videos, inference.sampling)), strict=True)

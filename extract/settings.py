@@ -9,7 +9,7 @@ from tbrnet.features.settings import device_option, scheduler_option
 
 DEFAULT_ENCODER = "res-c3d"
 ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
-FLOWS = ("dis-medium", "dis-fast", "precomputed")
+FLOWS = ("dis-medium", "dis-fast", "tvl1", "precomputed")
 PRECISIONS = ("float32", "bfloat16", "float16", "int8")
 CONNECTIONS = (
     "multiply",
@@ -116,8 +116,12 @@ class EncoderTraining(Settings):
     init: str | Path | None = option(
         None, "Start from imagenet, an encoder's folder, or none.", metavar="NAME|PATH"
     )
-    teacher: str | Path | None = option(None, "Learn to match this encoder.", metavar="NAME|PATH")
+    teacher: str | Path | None = option(
+        None, "Learn to match this encoder, or this store.", metavar="NAME|PATH"
+    )
+    use_labels: bool = option(True, "With a teacher: let the labels shape the encoder too.")
     epochs: int | None = option(None, "At most this many epochs.", within=(1, 100_000))
+    draws: int | None = option(None, "Segments from each video in an epoch.", within=(1, 4096))
     patience: int | None = option(
         None, "Stop after this many epochs without gain; 0 never.", within=(0, 100_000)
     )

@@ -6,13 +6,15 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tbrnet.extract.encoders import catalog, saved
 from tbrnet.extract.encoders.base import Encoder
 from tbrnet.extract.encoders.hub import weights_file
 from tbrnet.extract.encoders.res_c3d import ResC3D
 from tbrnet.extract.encoders.saved import Sourced
 from tbrnet.extract.encoders.warm_start import VGG, warm_start
-from tbrnet.extract.inference import as_input
+from tbrnet.extract.inference import Inference, as_input
 from tbrnet.extract.samples import sample_frames
 from tbrnet.extract.settings import ENCODERS, Reading, Variant
 from tbrnet.extract.video.readers import Readers
@@ -93,6 +95,15 @@ def keep_with(store: Store, encoder: Sourced) -> None:
 
 def settings_in(recipe: dict[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: recipe[field.name] for field in fields(kind) if field.name in recipe}
+
+
+def inference_for(recipe: dict[str, Any], source: Sourced, device: torch.device) -> Inference:
+    """Return the fast path that makes the features of `recipe`."""
+    names = ("precision", "views", "all_layers", "calibration")
+    sampling = Sampling(**settings_in(recipe, Sampling))
+    return Inference(
+        source.network, sampling, device, **{n: recipe[n] for n in names if n in recipe}
+    )
 
 
 def reopen(recipe: dict[str, Any], folder: str | None, choice: Choice | None = None) -> Sourced:

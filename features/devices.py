@@ -37,13 +37,14 @@ def reader_count(workers: int | None, device: torch.device) -> int:
     return workers or (max(2, cores // 2) if device.type == "cpu" else cores)
 
 
+def use_one_core() -> None:
+    """Confine torch's work in the calling thread to that thread."""
+    torch.get_num_threads()  # a thread's first call sets its count, and would undo ours
+    torch.set_num_threads(1)
+
+
 def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Give each item one core. No core waits for another, and no bit depends on their number."""
-
-    def use_one_core() -> None:
-        torch.get_num_threads()  # a thread's first call sets its count, and would undo ours
-        torch.set_num_threads(1)
-
     cores = torch.get_num_threads()
     try:
         yield from map_ahead(function, items, cores, use_one_core)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 PAPER_STEADY_STEPS, PAPER_DECAY_STEPS = 2000, 100
+PLATEAU_EPOCHS = 3
 PAPER_DECAY = 0.95  # the paper says only that the ratio is fixed
 
 
@@ -38,3 +39,13 @@ class History:
 
     def has_stalled(self, patience: int) -> bool:
         return 0 < patience <= self.epochs - self.best_epochs
+
+
+def plateau_factor(history: History) -> float:
+    """STINP's schedule: a tenth of the rate when the validation loss stalls, at most twice."""
+    best, waited, drops = math.inf, 0, 0
+    for loss in history.curves.get("val_loss", []):
+        best, waited = min(best, loss), 0 if loss < best else waited + 1
+        if waited == PLATEAU_EPOCHS and drops < 2:
+            waited, drops = 0, drops + 1
+    return 0.1**drops

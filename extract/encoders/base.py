@@ -58,6 +58,15 @@ class TwoStream(Encoder):
         """Turn the last stage's activations into flat layers."""
         raise NotImplementedError
 
+    def fast_stages(
+        self, stages: nn.Sequential, precision: str, device: torch.device
+    ) -> nn.Sequential:
+        """Return the inference form of a copy of the first few stages, or of all."""
+        raise NotImplementedError
+
+    def accelerate(self, precision: str, device: torch.device, all_layers: bool) -> None:
+        self.stages = self.fast_stages(self.stages, precision, device)
+
     def forward(self, rgb: Tensor, flow: Tensor) -> Layers:
         return self.read_out(self.stages(self.prepare(rgb, flow)))
 
@@ -74,10 +83,15 @@ def normalise(
 
 
 def flow_picture(flow: Tensor) -> Tensor:
-    """Draw flow as (u, v, length), squashed to the range of a normalised photograph."""
+    """Draw flow as (u, v, length)."""
     u, v = flow.unbind(1)
     picture = torch.stack([u, v, (u * u + v * v).sqrt()], dim=-1).movedim(-1, 1)
-    return 2.5 * torch.tanh(picture / 3)
+    return squash(picture)
+
+
+def squash(flow: Tensor) -> Tensor:
+    """Bring flow into the range of a normalised photograph."""
+    return 2.5 * torch.tanh(flow / 3)
 
 
 def seed_weights(network: nn.Module, seed: int) -> None:

@@ -4,36 +4,80 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from tbrnet.extract.encoders.base import Encoder, seed_weights
+from tbrnet.extract.encoders.base import Encoder, TwoStream, seed_weights
 from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig, tiny_config
+from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
 from tbrnet.extract.settings import ENCODERS, Variant
 from tbrnet.features.errors import OptionError
 from tbrnet.features.options import flag
 
 #: These come back from `build` unset: their weights are fitted on the user's videos.
 WARM_STARTED = ("res-c3d", "c3d")
+ARCHITECTURES: dict[str, tuple[Any, Any]] = {
+    "res-c3d": (ResC3D, ResC3DConfig),
+    "stinp": (Stinp, StinpConfig),
+}
+TRAINABLE: dict[str, tuple[Any, Any]] = {
+    "res-c3d": (ResC3D, ResC3DConfig()),
+    "c3d": (ResC3D, ResC3DConfig(shortcuts=False)),
+    "tiny": (ResC3D, tiny_config()),
+    "random": (ResC3D, ResC3DConfig()),
+    "stinp-1": (Stinp, StinpConfig(version=1)),
+    "stinp-2": (Stinp, StinpConfig(version=2)),
+}
 
 
 def varied(config: Any, variant: Variant, name: str) -> Any:
     """Apply `variant` to an encoder's config, which must have every field that is given."""
-    for setting in variant.given().keys() - {field.name for field in fields(config)}:
+    for setting in variant.given().keys() - getattr(config, "__dataclass_fields__", {}).keys():
         raise OptionError(f"{flag(setting)} does not apply to the encoder {name}.")
-    return replace(config, **variant.given())
+    return config and replace(config, **variant.given())
 
 
-def _res_c3d(name: str, variant: Variant) -> Encoder:
-    config = tiny_config() if name == "tiny" else ResC3DConfig(shortcuts=name != "c3d")
-    encoder = ResC3D(varied(config, variant, name))
-    if name not in WARM_STARTED:
-        seed_weights(encoder, 0)
-    return encoder
+def untrained(name: str, variant: Variant, literal: bool = False) -> TwoStream:
+    """Build a network that can be trained. Its weights are not set."""
+    if name not in TRAINABLE:
+        raise OptionError(
+            f"Can't train {name}; choose from {', '.join(TRAINABLE)}, or give --init."
+        )
+    kind, config = TRAINABLE[name]
+    network: TwoStream = kind(replace(varied(config, variant, name), literal=literal))
+    return network
+
+
+def _two_stream(name: str, variant: Variant) -> Encoder:
+    network = untrained(name, variant)
+    if isinstance(network, Stinp):
+        network.load_imagenet()
+    elif name not in WARM_STARTED:
+        seed_weights(network, 0)
+    return network
+
+
+def _image_model(name: str, variant: Variant) -> Encoder:
+    from tbrnet.extract.encoders.image_models import (  # slow to import
+        Dinov2,
+        ImageConfig,
+        ImageModel,
+    )
+
+    if name == "dinov2":
+        return Dinov2(varied(ImageConfig("both"), variant, name))
+    return ImageModel(name.removeprefix("timm:"), varied(ImageConfig("appearance"), variant, name))
+
+
+def _video_model(name: str, variant: Variant) -> Encoder:
+    from tbrnet.extract.encoders.video_models import VideoModel
+
+    varied(None, variant, name)
+    return VideoModel(name.removeprefix("hf:"))
 
 
 BUILDERS: dict[str, Callable[[str, Variant], Encoder]] = {
-    "res-c3d": _res_c3d,
-    "c3d": _res_c3d,
-    "tiny": _res_c3d,
-    "random": _res_c3d,
+    **dict.fromkeys(TRAINABLE, _two_stream),
+    "dinov2": _image_model,
+    "timm:": _image_model,
+    "hf:": _video_model,
 }
 
 

@@ -1,5 +1,7 @@
 """The building blocks that Res-C3D and STINP share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,12 @@ class Conv(nn.Conv3d):
             channels_in, channels_out, kernel, (1, stride, stride), padding, bias=False
         )
         self.gain = gain
+        #: A quicker way to the same result, which gives None for an input that it can't take.
+        self.algorithm: Callable[[Conv, Tensor], Tensor | None] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.algorithm(self, x) if self.algorithm else None
+        return super().forward(x) if out is None else out
 
     def reset_parameters(self) -> None:
         pass

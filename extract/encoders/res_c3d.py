@@ -115,7 +115,12 @@ class ResC3D(TwoStream):
         for name in list(self.fc7):
             if not all_layers and f"{name}_fc7" not in self.feature:
                 del self.fc7[name]
-        for stage in self.stages:
+        super().accelerate(precision, device, all_layers)
+
+    def fast_stages(
+        self, stages: nn.Sequential, precision: str, device: torch.device
+    ) -> nn.Sequential:
+        for stage in stages:
             assert isinstance(stage, Stage)
             drop_idle_gates(stage.gates)
             for name, unit in stage.units.items():
@@ -127,8 +132,9 @@ class ResC3D(TwoStream):
                 elif len(unit.branch) == 1 and (stage.direct or name not in stage.gates):
                     unit.branch[0] = fold_shortcut(unit.branch[0], unit.shortcut)
                     unit.shortcut = None
-        fast_layers(self, precision, device)
-        if device.type == "cpu" and self.config.widths[0] >= 64:
-            # Early activations must fit the cache; late weights must be read once for many rows.
-            early = nn.Sequential(Chunked(self.stages[:2], 1), self.stages[2])
-            self.stages = nn.Sequential(Chunked(early, 3), *self.stages[3:])
+        fast_layers(stages, precision, device)
+        if device.type != "cpu" or self.config.widths[0] < 64:
+            return stages
+        # Early activations must fit the cache; late weights must be read once for many rows.
+        early = nn.Sequential(Chunked(stages[:2], 1), stages[2:3])
+        return nn.Sequential(Chunked(early, 3), stages[3:])

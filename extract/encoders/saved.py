@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tbrnet.extract.encoders.base import Encoder, TwoStream
-from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig
+from tbrnet.extract.encoders.catalog import ARCHITECTURES
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.errors import UserError
@@ -17,7 +17,6 @@ from tbrnet.features.outputs import read_manifest, replacing, write_manifest
 
 WEIGHTS = "weights.safetensors"
 FILES = (WEIGHTS, "encoder.json")  # in the order in which they are written
-ARCHITECTURES: dict[str, tuple[Any, Any]] = {"res-c3d": (ResC3D, ResC3DConfig)}
 
 
 @dataclass(frozen=True, kw_only=True)

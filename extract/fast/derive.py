@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from tbrnet.extract.encoders.base import Layers
 from tbrnet.extract.encoders.layers import Conv, ConvNorm, Strength
-from tbrnet.extract.fast.bilinear import along_time
-from tbrnet.extract.fast.direct import DirectConv, PairPool
-from tbrnet.extract.fast.winograd import WinogradConv
+from tbrnet.extract.fast import winograd
+from tbrnet.extract.fast.direct import DirectConv, FramePool, PairPool
+from tbrnet.extract.fast.int8 import Int8Conv, Range, is_native
 
 M = TypeVar("M", bound=nn.Module)
 
-WINOGRAD_CHANNELS = 64  # with fewer, the transforms cost more than they save
+INT8_CHANNELS = 8  # a first layer has fewer: it gains nothing, and is the most sensitive
 
 
 def sharing_copy(network: M) -> M:
@@ -31,7 +31,9 @@ class Folded(nn.Module):
     def __init__(self, kernel: Tensor, bias: Tensor, stride: int = 1) -> None:
         super().__init__()
         self.kernel, self.bias, self.stride = kernel.detach(), bias, stride
-        self.precision = "float32"
+        self.is_half = False
+        self.can_quantise = kernel.shape[1] >= INT8_CHANNELS
+        self.input_range: Range | None = None  # given, it runs in int8
         self.chosen: nn.Module | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,15 +47,10 @@ class Folded(nn.Module):
         kernel, frames = self.kernel, x.shape[2]
         if kernel.shape[2] == 3 and (frames == 1 or not kernel[:, :, ::2].any()):
             kernel = kernel[:, :, 1:2]  # the outer taps are zero, or see only padding
-        if (
-            x.device.type == "cpu"
-            and self.precision == "float32"
-            and kernel.shape[3:] == (3, 3)
-            and self.stride == 1
-            and kernel.shape[1] >= WINOGRAD_CHANNELS
-            and (kernel.shape[2] == 1 or along_time(frames))
-        ):
-            return WinogradConv(kernel, self.bias)
+        if self.input_range is not None:
+            return Int8Conv(kernel, self.bias, self.stride, self.input_range, is_native(x.device))
+        if not self.is_half and winograd.suits(kernel, self.stride, x):
+            return winograd.WinogradConv(kernel, self.bias, x)
         return DirectConv(kernel, self.bias, self.stride)
 
 
@@ -81,13 +78,13 @@ def fast_layers(network: nn.Module, precision: str, device: torch.device) -> Non
             layer = Folded(*layer.folded(), layer.conv.stride[1])
         elif isinstance(layer, Conv):
             layer = Folded(layer.weight, torch.zeros(layer.out_channels), layer.stride[1])
-        elif isinstance(layer, nn.MaxPool3d) and layer.ceil_mode and device.type == "cpu":
+        elif isinstance(layer, nn.MaxPool3d) and device.type == "cpu":
             assert isinstance(layer.kernel_size, tuple)
-            layer = PairPool(layer.kernel_size)
+            layer = PairPool(layer.kernel_size) if layer.ceil_mode else FramePool(layer)
         else:
             fast_layers(layer, precision, device)
         if isinstance(layer, Folded):
-            layer.precision = precision
+            layer.is_half = precision in ("bfloat16", "float16")
         setattr(network, name, layer)
 
 
@@ -105,3 +102,17 @@ class Chunked(nn.Module):
             name: torch.cat([part[name].movedim(1, -1) for part in done]).movedim(-1, 1)
             for name in done[0]
         }
+
+
+def fast_gradients(network: nn.Module) -> None:
+    """Let `network`'s convolutions, and their gradients, take the Winograd path where it suits."""
+
+    def convolve(layer: Conv, x: Tensor) -> Tensor | None:
+        if not winograd.suits(layer.weight, layer.stride[1], x):
+            return None
+        out: Tensor = winograd.WinogradFunction.apply(x, layer.weight)
+        return out
+
+    for layer in network.modules():
+        if isinstance(layer, Conv):
+            layer.algorithm = convolve

@@ -1,5 +1,7 @@
 """Convolution and pooling on channels-last frames."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -52,3 +54,14 @@ class PairPool(nn.Module):
                 x = torch.cat([x, x.narrow(axis, -1, 1)], dim=axis)
             x = torch.maximum(*x.unflatten(axis, (-1, 2)).unbind(axis + 1))
         return x.movedim(-1, 1)
+
+
+class FramePool(nn.Module):
+    """Max pooling within each frame, through the quicker 2-D kernel."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__()
+        self.pool = nn.MaxPool2d(pool.kernel_size[1:], pool.stride[1:], pool.padding[1:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return as_segments(self.pool(as_frames(x)), len(x))

@@ -2,6 +2,8 @@
 
 import math
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +11,30 @@ from torch import Tensor, nn
 from tbrnet.extract.fast.bilinear import TILE, Algorithm, along_time, winograd
 
 POINTS = TILE + 2
+FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than they save
+TRAINING_TILES = 256  # at a time: enough for a quick product, few enough for the cache
 
 _scratch = threading.local()
 
 
+def suits(kernel: Tensor, stride: int, x: Tensor) -> bool:
+    return (
+        x.device.type == "cpu"
+        and kernel.shape[3:] == (3, 3)
+        and stride == 1
+        and kernel.shape[1] >= FEWEST_CHANNELS
+        and (kernel.shape[2] == 1 or along_time(x.shape[2]) is not None)
+    )
+
+
+def _time_algorithm(kernel: Tensor, x: Tensor) -> Algorithm:
+    one = torch.ones(1, 1)
+    time = along_time(x.shape[2]) if kernel.shape[2] == 3 else Algorithm(one, one, one)
+    assert time is not None
+    return time
+
+
+@torch.inference_mode(False)  # training in the same thread writes to it too
 def _buffer(name: str, *shape: int) -> Tensor:
     """Reuse memory within a thread. Fresh pages cost more than the transforms that fill them."""
     held: Tensor | None = getattr(_scratch, name, None)
@@ -29,53 +51,110 @@ def _mix(matrix: Tensor, x: Tensor, batches: int, out: Tensor | str) -> Tensor:
     return torch.bmm(matrix.expand(batches, -1, -1), x, out=out)
 
 
+def _kernel_points(kernel: Tensor, time: Algorithm, out: Tensor | str) -> Tensor:
+    """Turn (out, in, frame, 3, 3) into (time point, 36, in, out)."""
+    taps = kernel.permute(2, 3, 4, 1, 0).contiguous()
+    space = torch.kron(winograd().taps, winograd().taps)
+    points = _mix(space, time.taps @ taps.view(len(taps), -1), len(time.taps), out)
+    return points.view(len(time.taps), POINTS**2, -1, len(kernel))
+
+
+def _input_points(x: Tensor, time: Algorithm) -> Iterator[Tensor]:
+    """Yield (36, tile, channel) for one time point after another, to stay in the cache."""
+    segments, channels, frames, height, width = x.shape
+    count, rows, columns = len(time.taps), -(-height // TILE), -(-width // TILE)
+    padded = _buffer("padded", segments, frames, rows * TILE + 2, columns * TILE + 2, channels)
+    padded[:, :, 0] = padded[:, :, height + 1 :] = 0
+    padded[:, :, :, 0] = padded[:, :, :, width + 1 :] = 0
+    padded[:, :, 1 : height + 1, 1 : width + 1] = x.movedim(1, -1)
+    in_time = _mix(time.inputs, padded, segments, "in_time") if count > 1 else padded
+    in_time = in_time.view(-1, count, *padded.shape[2:])
+    inputs = winograd().inputs
+    for tiles in (
+        in_time.unfold(2, POINTS, TILE).unfold(3, POINTS, TILE).permute(1, 5, 6, 0, 2, 3, 4)
+    ):
+        v = _buffer("a", *tiles.shape).copy_(tiles)
+        yield _mix(inputs, _mix(inputs, v, 1, "b"), POINTS, "a").view(POINTS**2, -1, channels)
+
+
+def _convolve(x: Tensor, points: Tensor, bias: Tensor, time: Algorithm) -> Tensor:
+    segments, _, frames, height, width = x.shape
+    (span, count), channels, outputs = time.outputs.shape, len(bias), winograd().outputs
+    images, rows, columns = segments * frames // span, -(-height // TILE), -(-width // TILE)
+    results = _buffer("results", count, TILE, TILE, images, rows, columns, channels)
+    for v, kernel, result in zip(_input_points(x, time), points, results, strict=True):
+        products = torch.bmm(v, kernel, out=_buffer("b", *v.shape[:2], channels))
+        _mix(outputs, _mix(outputs, products, 1, "a"), TILE, result)
+    if count > 1:
+        results = _mix(time.outputs, results, 1, "in_time")
+    tiled = results.view(span, TILE, TILE, images, rows, columns, channels)
+    out = torch.empty(images, span, rows, TILE, columns, TILE, channels)
+    torch.add(tiled.permute(3, 0, 4, 1, 5, 2, 6), bias, out=out)
+    whole = out.view(segments, frames, rows * TILE, columns * TILE, channels)
+    return whole[:, :, :height, :width].movedim(-1, 1)
+
+
+def _add_kernel_gradient(total: Tensor, x: Tensor, gradient: Tensor, time: Algorithm) -> None:
+    """Run `_convolve`'s output transforms backwards, and add to the kernel points' gradient."""
+    _, channels, _, height, width = gradient.shape
+    padding = (0, 0, 0, -width % TILE, 0, -height % TILE)
+    whole = nn.functional.pad(gradient.movedim(1, -1), padding)
+    rows, columns, back = whole.shape[2] // TILE, whole.shape[3] // TILE, winograd().outputs.T
+    tiled = whole.reshape(-1, len(time.outputs), rows, TILE, columns, TILE, channels)
+    tiled = tiled.permute(1, 3, 5, 0, 2, 4, 6)
+    results = _mix(time.outputs.T, _buffer("in_time", *tiled.shape).copy_(tiled), 1, "results")[0]
+    for v, result, points in zip(_input_points(x, time), results, total, strict=True):
+        products = _mix(back, _mix(back, result, 1, "b"), POINTS, "c")
+        points.baddbmm_(v.transpose(1, 2), products.view(POINTS**2, -1, channels))
+
+
 class WinogradConv(nn.Module):
-    """Inference in float32 on a CPU, for a kernel of (out, in, 1 or 3, 3, 3) at stride 1."""
+    """Inference in float32 on a CPU, for inputs as long as `example`."""
 
-    def __init__(self, kernel: Tensor, bias: Tensor) -> None:
+    def __init__(self, kernel: Tensor, bias: Tensor, example: Tensor) -> None:
         super().__init__()
-        self.kernel, self.bias = kernel, bias
-        self.width, self.taps = kernel.shape[0], kernel.shape[2]
-        self.points: Tensor | None = None  # (time point, 36, in, out), once the length is known
-
-    def _transform_kernel(self, time: Algorithm) -> Tensor:
-        space = torch.kron(winograd().taps, winograd().taps)
-        taps = self.kernel.permute(2, 3, 4, 1, 0).reshape(self.taps, -1)
-        in_time = (time.taps @ taps).view(len(time.taps), 9, -1)
-        self.kernel = torch.empty(0)
-        return (space @ in_time).view(len(time.taps), POINTS**2, -1, self.width)
+        self.bias, self.time = bias, _time_algorithm(kernel, example)
+        held = torch.empty(len(self.time.taps) * POINTS**2 * kernel.shape[:2].numel())
+        self.points = _kernel_points(kernel, self.time, held)
 
     def forward(self, x: Tensor) -> Tensor:
-        segments, channels, frames, height, width = x.shape
-        one = torch.ones(1, 1)
-        time = along_time(frames) if self.taps == 3 else Algorithm(one, one, one)
-        assert time is not None
-        if self.points is None:
-            self.points = self._transform_kernel(time)
-        count, span = time.outputs.shape[1], time.outputs.shape[0]
-        images, rows, columns = segments * frames // span, -(-height // TILE), -(-width // TILE)
+        return _convolve(x, self.points, self.bias, self.time)
 
-        padded = _buffer("padded", segments, frames, rows * TILE + 2, columns * TILE + 2, channels)
-        padded[:, :, 0] = padded[:, :, height + 1 :] = 0
-        padded[:, :, :, 0] = padded[:, :, :, width + 1 :] = 0
-        padded[:, :, 1 : height + 1, 1 : width + 1] = x.movedim(1, -1)
-        in_time = _mix(time.inputs, padded, segments, "in_time") if count > 1 else padded
-        in_time = in_time.view(images, count, *padded.shape[2:])
-        tiles = in_time.unfold(2, POINTS, TILE).unfold(3, POINTS, TILE).permute(1, 5, 6, 0, 2, 3, 4)
 
-        space = winograd()
-        results = _buffer("results", count, TILE, TILE, images, rows, columns, self.width)
-        for point in range(count):  # one at a time, so that the work stays in the cache
-            v = _buffer("a", *tiles.shape[1:]).copy_(tiles[point])
-            v = _mix(space.inputs, _mix(space.inputs, v, 1, "b"), POINTS, "a")
-            products = _buffer("b", POINTS**2, images * rows * columns, self.width)
-            torch.bmm(v.view(POINTS**2, -1, channels), self.points[point], out=products)
-            _mix(space.outputs, _mix(space.outputs, products, 1, "a"), TILE, results[point])
-        if count > 1:
-            results = _mix(time.outputs, results, 1, "in_time")
+def _chunk_size(x: Tensor, time: Algorithm) -> int:
+    tiles = x.shape[2] // len(time.outputs) * -(-x.shape[3] // TILE) * -(-x.shape[4] // TILE)
+    return max(1, TRAINING_TILES // tiles)
 
-        tiled = results.view(span, TILE, TILE, images, rows, columns, self.width)
-        out = torch.empty(images, span, rows, TILE, columns, TILE, self.width)
-        torch.add(tiled.permute(3, 0, 4, 1, 5, 2, 6), self.bias, out=out)
-        whole = out.view(segments, frames, rows * TILE, columns * TILE, self.width)
-        return whole[:, :, :height, :width].movedim(-1, 1)
+
+def _convolve_batch(x: Tensor, kernel: Tensor) -> Tensor:
+    time = _time_algorithm(kernel, x)
+    points, bias = _kernel_points(kernel, time, "kernel"), torch.zeros(len(kernel))
+    out, size = torch.empty(len(x), *x.shape[2:], len(kernel)).movedim(-1, 1), _chunk_size(x, time)
+    for source, target in zip(x.split(size), out.split(size), strict=True):
+        target.copy_(_convolve(source, points, bias, time))
+    return out.detach()  # not a view, so that a shortcut may be added in place
+
+
+class WinogradFunction(torch.autograd.Function):
+    """The convolution and both of its gradients, for training."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor) -> Tensor:
+        ctx.save_for_backward(x, kernel)
+        return _convolve_batch(x, kernel)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, kernel), (gradient,), for_x, for_kernel = ctx.saved_tensors, gradients, None, None
+        if ctx.needs_input_grad[0]:
+            for_x = _convolve_batch(gradient, kernel.transpose(0, 1).flip(2, 3, 4))
+        if ctx.needs_input_grad[1]:
+            time, (width, channels) = _time_algorithm(kernel, x), kernel.shape[:2]
+            total = _buffer("kernel", len(time.taps), POINTS**2, channels, width).zero_()
+            size = _chunk_size(x, time)
+            for pair in zip(x.split(size), gradient.split(size), strict=True):
+                _add_kernel_gradient(total, *pair, time)
+            space = torch.kron(winograd().taps, winograd().taps)
+            taps = time.taps.T @ _mix(space.T, total, len(total), "a").flatten(1)
+            for_kernel = taps.view(-1, 3, 3, channels, width).permute(4, 3, 0, 1, 2)
+        return for_x, for_kernel

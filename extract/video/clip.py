@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tbrnet.extract.video.file import VideoFile
-from tbrnet.extract.video.flow import estimator, pack
+from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder
 from tbrnet.extract.video.geometry import Image
 from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
@@ -54,6 +54,8 @@ class Clip:
     rgb: Image  # (segment, frame, height, width, 3)
     flow: NDArray[np.int8]  # (segment, flow, height, width, 2), as `flow.pack` gives it
     times: NDArray[np.float64]  # (segment, 2): start and end in seconds
+    #: For TV-L1, which runs on the encoder's device: `flow` holds grey pairs, and this their scale.
+    pending: NDArray[np.float64] | None = None
 
     def thumbnail(self) -> bytes:
         """Return the middle frame as a JPEG."""
@@ -70,13 +72,19 @@ class Clip:
         return np.asarray(np.median(np.array(tiny), axis=0), np.uint8).ravel()
 
 
-def read_clip(video: Video, sampling: Sampling, alive: Callable[[], None] = lambda: None) -> Clip:
-    """Decode one video. `alive` is called whenever the work advances."""
+def read_clip(
+    video: Video,
+    sampling: Sampling,
+    segment: int | None = None,
+    alive: Callable[[], None] = lambda: None,
+) -> Clip:
+    """Decode one video, or one of its segments. `alive` is called whenever the work advances."""
     stamp = stamp_of(video.path)
     source = _open(video.path, stamp, sampling, alive)
     images: dict[int, Image] = {}
     while True:  # a second time if decoding shows the header's count or times wrong
         choice = sampling.choose(source.times, video.start, video.end)
+        choice = choice if segment is None else choice.only(segment)
         wanted = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
         if wanted <= images.keys():
             break
@@ -86,11 +94,11 @@ def read_clip(video: Video, sampling: Sampling, alive: Callable[[], None] = lamb
     for number, image in images.items():
         if image.shape[:2] != (height, width):  # the picture's shape changes midway
             images[number] = np.asarray(cv2.resize(image, (width, height)), np.uint8)
-    flow = _flow(source, images, choice, sampling, alive)
+    flow, pending = _flow(source, images, choice, sampling, alive)
     if stamp_of(video.path) != (video.stamp or stamp):
         raise VideoError("the file changed while it was being read")
     rgb = np.array([[images[number] for number in segment] for segment in choice.frames])
-    return Clip(rgb=rgb, flow=flow, times=choice.bounds)
+    return Clip(rgb=rgb, flow=flow, times=choice.bounds, pending=pending)
 
 
 @lru_cache(maxsize=1)  # cuts of one long recording come one after another
@@ -104,36 +112,39 @@ def _flow(
     choice: Choice,
     sampling: Sampling,
     alive: Callable[[], None],
-) -> NDArray[np.int8]:
+) -> tuple[NDArray[np.int8], NDArray[np.float64] | None]:
     shrink = sampling.flow_size / sampling.size
     height, width = (round(side * shrink) for side in images[choice.frames[0, 0]].shape[:2])
     packed = np.zeros((*choice.pairs.shape[:2], height, width, 2), np.int8)
     if sampling.flow is None:
-        return packed
+        return packed, None
 
     @cache
     def grey(number: int) -> Image:
         image = cv2.cvtColor(images[number], cv2.COLOR_RGB2GRAY)
         return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
 
-    if sampling.flow != "precomputed":
-        estimate = estimator(sampling.flow)
+    estimate = estimator(sampling.flow) if sampling.flow in DIS_PRESETS else None
 
-        def between(first: int, second: int) -> NDArray[np.float32]:
-            return estimate(grey(first), grey(second))
+    def field(first: int, second: int, scale: float) -> NDArray[np.int8]:
+        if estimate:
+            return pack(estimate(grey(first), grey(second)), scale)
+        if sampling.flow == "tvl1":
+            return np.stack([grey(first), grey(second)], axis=-1).view(np.int8)
+        if not isinstance(source, FrameFolder):
+            raise VideoError("--flow precomputed needs a folder of frames with flow images")
+        return pack(
+            np.asarray(cv2.resize(source.stored_flow(first, second), (width, height))), scale
+        )
 
-    elif isinstance(folder := source, FrameFolder):
-
-        def between(first: int, second: int) -> NDArray[np.float32]:
-            return np.asarray(cv2.resize(folder.stored_flow(first, second), (width, height)))
-
-    else:
-        raise VideoError("--flow precomputed needs a folder of frames with flow images")
-
+    scales = np.zeros(choice.pairs.shape[:2])
     for first, second in np.unique(choice.pairs.reshape(-1, 2), axis=0).tolist():
         alive()
         if first != second:
             steps = (source.times[second] - source.times[first]) / sampling.step_seconds
-            field = pack(between(first, second), FLOW_CROP / sampling.flow_size / steps)
-            packed[(choice.pairs == (first, second)).all(axis=-1)] = field
-    return packed
+            where, scale = (
+                (choice.pairs == (first, second)).all(axis=-1),
+                FLOW_CROP / sampling.flow_size / steps,
+            )
+            packed[where], scales[where] = field(first, second, scale), scale
+    return packed, scales if sampling.flow == "tvl1" else None

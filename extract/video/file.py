@@ -187,7 +187,7 @@ class VideoFile:
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
         order = -1 if abs(b) > abs(a) else 1  # on its side
         shown_width, shown_height = (frame.width * self.pixel_aspect, frame.height)[::order]
-        view = window(shown_width, shown_height, self.sampling.size, self.sampling.region)
+        view = window(shown_width, shown_height, self.sampling.size, self.sampling)
         width, height = (view.width, view.height)[::order]
         scaled = self.scaler.reformat(
             frame, width, height, "rgb24", interpolation="AREA", threads=1

@@ -57,7 +57,7 @@ class FrameFolder:
                 upright = ImageOps.exif_transpose(stored)
                 if upright.mode.startswith("I;16"):  # `convert` would clip at 255
                     upright = Pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                view = window(upright.width, upright.height, crop, self.sampling.region)
+                view = window(upright.width, upright.height, crop, self.sampling)
                 scaled = upright.convert(mode).resize(
                     (view.width, view.height), Pillow.Resampling.BILINEAR
                 )

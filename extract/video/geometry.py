@@ -6,17 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tbrnet.extract.settings import parse_region
+from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.errors import VideoError
 
 MAX_SIDE = 8192
 MAX_SCALED_SIDE = 16_384
 
 Image = NDArray[np.uint8]
-
-
-def short_side(crop: int) -> int:
-    """The paper crops 112 from 128."""
-    return round(crop * 128 / 112)
 
 
 def check_resolution(width: int, height: int) -> None:
@@ -34,10 +30,10 @@ class Window:
     columns: slice
 
 
-def window(width: float, height: float, crop: int, region: str | None) -> Window:
+def window(width: float, height: float, crop: int, sampling: Sampling) -> Window:
     """Fit the region's short side to the crop, and keep its middle, at most 4:3."""
-    left, top, right, bottom = parse_region(region)
-    side = short_side(crop)
+    left, top, right, bottom = parse_region(sampling.region)
+    side = round(crop / sampling.crop_share)
     scale = side / min(width * (right - left), height * (bottom - top))
     if max(width, height) * scale > MAX_SCALED_SIDE:
         raise VideoError("the picture, or its --region, is too thin or small to enlarge")

@@ -43,7 +43,7 @@ class Reader:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
 
-    def read(self, video: Video, sampling: Sampling) -> Clip | VideoError:
+    def read(self, video: Video, sampling: Sampling, segment: int | None) -> Clip | VideoError:
         if self.process is None or self.process.poll() is not None:
             self.close()
             self.process = subprocess.Popen(
@@ -57,7 +57,7 @@ class Reader:
         assert process.stdin and process.stdout
         heard = time.monotonic()
         try:
-            pickle.dump((video, sampling), process.stdin)
+            pickle.dump((video, sampling, segment), process.stdin)
             process.stdin.flush()
             while answer is None:
                 heard, watchdog = time.monotonic(), threading.Timer(STALL_SECONDS, process.kill)
@@ -84,7 +84,8 @@ class Reader:
 class Readers:
     """A pool of `Reader`s, for use in a `with` block."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, device: str = "cpu") -> None:
+        self.device = device
         self.all = [Reader() for _ in range(workers)]
         self.idle: LifoQueue[Reader] = LifoQueue()
         for reader in self.all:
@@ -97,12 +98,19 @@ class Readers:
         for reader in self.all:
             reader.close()
 
-    def read(self, video: Video, sampling: Sampling) -> Clip | VideoError:
+    def read(
+        self, video: Video, sampling: Sampling, segment: int | None = None
+    ) -> Clip | VideoError:
         reader = self.idle.get()
         try:
-            return reader.read(video, sampling)
+            clip = reader.read(video, sampling, segment)
         finally:
             self.idle.put(reader)
+        if isinstance(clip, VideoError) or clip.pending is None:
+            return clip
+        from tbrnet.extract.video.tvl1 import with_flow  # the readers' processes never load torch
+
+        return with_flow(clip, self.device)
 
     def map(self, videos: Iterable[Video], sampling: Sampling) -> Iterator[Clip | VideoError]:
         """Read ahead of the consumer, in order."""
@@ -131,8 +139,8 @@ def serve() -> None:
 
     with suppress(EOFError):
         while True:
-            video, sampling = pickle.load(sys.stdin.buffer)
+            video, sampling, segment = pickle.load(sys.stdin.buffer)
             try:
-                send(read_clip(video, sampling, alive))
+                send(read_clip(video, sampling, segment, alive))
             except Exception as error:  # whatever a strange file provokes is that file's failure
                 send(VideoError(cause(error) or type(error).__name__))

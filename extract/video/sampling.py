@@ -18,6 +18,9 @@ class Choice:
     pairs: NDArray[np.intp]  # (segment, flow, 2): the two frames of each flow field
     bounds: NDArray[np.float64]  # (segment, 2): seconds
 
+    def only(self, segment: int) -> "Choice":
+        return Choice(**{name: array[[segment]] for name, array in vars(self).items()})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -27,6 +30,7 @@ class Sampling:
     frames: int = 8  # in each segment
     step_seconds: float = 0.08
     size: int = 112  # the side of the square crop
+    crop_share: float = 0.875  # of the short side: the paper crops 112 from 128
     flow: str | None = "dis-medium"
     flow_stack: int = 1  # flow fields that start at each frame
     flow_bound: float = 20.0  # the range of precomputed flow images

@@ -54,6 +54,7 @@ def make_plan(
     protocol: Protocol,
     exposures: Sequence[Exposure] = (),
     looks: Looks = lambda _: None,
+    first_only: bool = False,
 ) -> Plan:
     """Split `videos`. Failed ones take their place in a split, and are then counted out."""
     notes: list[str] = []
@@ -75,11 +76,40 @@ def make_plan(
         data_set=_full_set(classes, keys, listed),
     )
     all_parts, are_our_folds = _parts(plan, protocol, listed, own)
-    for number in _chosen(list(all_parts), protocol, own):
+    chosen = _chosen(list(all_parts), protocol, own)
+    if own and protocol.split is None and len(chosen) < len(all_parts):
+        notes.append(
+            f"Only split {chosen[0]} is scored: the encoder trained on the others' test videos."
+        )
+    for number in chosen[:1] if first_only else chosen:
         plan.splits.append(_split(plan, number, all_parts[number](), own, exposures))
     if not protocol.final:
         _check_ungrouped(plan, protocol, looks, are_our_folds)
     return plan
+
+
+def unlabelled_plan(videos: Sequence[Video], protocol: Protocol) -> Plan:
+    """For learning from a teacher alone: no classes and no test, but groups to validate on."""
+    keys = [group_keys(video, protocol) for video in videos]
+    groups, labels = connect(keys), np.zeros(len(videos), np.intp)
+    usable = np.flatnonzero([video.status != "failed" and video.part != "test" for video in videos])
+    if not len(usable):
+        raise UserError("No video can be trained on: each is a test video, or can't be read.")
+    held = hold_out(labels[usable], groups[usable]) & (not protocol.final)
+    failed = sum(video.status == "failed" for video in videos)
+    split = Split(
+        number=1, train=usable[~held], val=usable[held], test=usable[:0], failed=failed, copies=0
+    )
+    return Plan(
+        videos=list(videos),
+        classes=[],
+        labels=labels,
+        groups=groups,
+        keys=keys,
+        splits=[split],
+        notes=[],
+        data_set="",
+    )
 
 
 def _labelled(

@@ -1,0 +1,69 @@
+"""A frozen image model from timm, run on frames and on pictures of their flow."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from tbrnet.extract.encoders import hub
+from tbrnet.extract.encoders.base import Encoder, Layers, flow_picture, normalise, stream_names
+from tbrnet.extract.video.sampling import Sampling
+
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    streams: str
+
+
+class ImageModel(Encoder):
+    """Any timm model with its own preprocessing: the pooled output for one frame a segment."""
+
+    def __init__(self, name: str, config: ImageConfig, **arguments: Any) -> None:
+        super().__init__()
+        self.config, self.names = config, stream_names(config.streams)
+        is_local = Path(name).is_dir()
+        with hub.fetching(name):
+            located = f"local-dir:{name}" if is_local else name
+            self.model: Any = timm.create_model(
+                located, pretrained=True, num_classes=0, **arguments
+            )
+        own = self.model.pretrained_cfg
+        self.mean, self.std = own["mean"], own["std"]
+        self.sampling = Sampling(
+            frames=1,
+            size=own["input_size"][-1],
+            crop_share=min(1.0, own.get("crop_pct") or Sampling.crop_share),
+            flow=Sampling.flow if "motion" in self.names else None,
+        )
+        self.trained_on = hub.fine_tuned_on(name if is_local else own.get("hf_hub_id") or name)
+
+    def forward(self, rgb: Tensor, flow: Tensor) -> Layers:
+        layers = {}
+        for name in self.names:
+            x = normalise(rgb, self.mean, self.std) if name == "appearance" else flow_picture(flow)
+            features = self.embed(x.transpose(1, 2).flatten(0, 1))
+            layers[f"{name}_pool"] = features.unflatten(0, (len(x), -1)).mean(dim=1)
+        return layers
+
+    def embed(self, images: Tensor) -> Tensor:
+        out: Tensor = self.model(
+            nn.functional.interpolate(images, self.sampling.size, mode="bilinear")
+        )
+        return out
+
+
+class Dinov2(ImageModel):
+    """DINOv2-S: class token ‖ mean token. Flow stays at its own size, so a segment has several."""
+
+    def __init__(self, config: ImageConfig) -> None:
+        super().__init__(DINOV2, config, dynamic_img_size=True)
+        self.sampling = Sampling(frames=1, size=224, flow=self.sampling.flow, flow_stack=4)
+
+    def embed(self, images: Tensor) -> Tensor:
+        tokens = self.model.forward_features(images)
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)

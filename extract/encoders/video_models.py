@@ -1,0 +1,63 @@
+"""A frozen video model from transformers, such as VideoMAE or V-JEPA 2: its mean token."""
+
+import inspect
+import json
+from typing import Any
+
+from torch import Tensor
+
+from tbrnet.extract.encoders import hub
+from tbrnet.extract.encoders.base import IMAGENET_MEAN, IMAGENET_STD, Encoder, normalise
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.errors import UserError
+
+FRAMES = 16  # for a model that takes any number
+PREPROCESSING = ("video_preprocessor_config.json", "preprocessor_config.json")
+
+
+class VideoModel(Encoder):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        try:
+            from transformers import AutoModel
+        except ImportError:
+            raise UserError("hf: encoders need transformers: pip install transformers") from None
+        with hub.fetching(name):
+            loaded: Any = AutoModel.from_pretrained(
+                name, dtype="float32", trust_remote_code=False, output_loading_info=True
+            )
+            texts = [text for file in PREPROCESSING if (text := hub.text_of(name, file))]
+        self.model, report = loaded
+        config = self.model.config
+        if not hasattr(config, "num_frames") and not hasattr(config, "frames_per_clip"):
+            raise UserError(f"{name} is not a video model. For an image model, use timm:NAME.")
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise UserError(
+                f"{name} has no weights for {sorted(missing)[0]}, which would be random."
+            )
+        if not texts:
+            raise UserError(f"{name} has no {' or '.join(PREPROCESSING)} to say how to feed it.")
+        own = json.loads(texts[0])
+        self.mean, self.std = (
+            own.get("image_mean", IMAGENET_MEAN),
+            own.get("image_std", IMAGENET_STD),
+        )
+        resized = _side(own.get("size")) or config.image_size
+        size = (_side(own.get("crop_size")) if own.get("do_center_crop", True) else 0) or resized
+        frames = getattr(config, "num_frames", FRAMES)
+        self.sampling = Sampling(
+            frames=frames, size=size, crop_share=min(1.0, size / resized), flow=None
+        )
+        self.trained_on = hub.fine_tuned_on(name, list(config.id2label.values()))
+        can_skip = "skip_predictor" in inspect.signature(self.model.forward).parameters
+        self.arguments = {"skip_predictor": True} if can_skip else {}
+
+    def forward(self, rgb: Tensor, flow: Tensor) -> Tensor:
+        frames = normalise(rgb, self.mean, self.std).transpose(1, 2)
+        tokens: Tensor = self.model(frames, **self.arguments).last_hidden_state
+        return tokens.mean(dim=1)
+
+
+def _side(size: Any) -> int:
+    """Sizes are written as 224, {"shortest_edge": 224} or {"height": 224, "width": 224}."""
+    return int(min(filter(None, size.values())) if isinstance(size, dict) else size or 0)

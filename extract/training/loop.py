@@ -1,0 +1,184 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tbrnet.extract.encoders.base import Layers
+from tbrnet.extract.training.batches import Draw, even_draws, load, training_draws
+from tbrnet.extract.training.cache import ClipCache
+from tbrnet.extract.training.checkpoint import Checkpoint
+from tbrnet.extract.training.learner import TEACHER, Learner, video_scores
+from tbrnet.extract.training.team import Team
+from tbrnet.features.dataset.plan import Plan, Split
+from tbrnet.features.errors import UserError
+from tbrnet.features.progress import log, progress
+from tbrnet.features.schedule import History, cosine_factor, paper_factor, plateau_factor
+
+
+class DivergedError(UserError):
+    """The loss is no longer a number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    plan: Plan
+    split: Split
+    cache: ClipCache
+    #: A teacher's features for a video and a segment.
+    targets: Callable[[int, int], Tensor] | None = None
+
+    def truth(self, draws: list[Draw], device: torch.device) -> tuple[Tensor, Tensor | None]:
+        labels = torch.from_numpy(self.plan.labels[[draw.video for draw in draws]]).to(device)
+        if self.targets is None:
+            return labels, None
+        return labels, torch.stack([self.targets(d.video, d.segment) for d in draws]).to(device)
+
+
+class Trainer:
+    def __init__(self, learner: Learner, data: Data, team: Team, state: Checkpoint) -> None:
+        self.learner, self.recipe, self.data, self.team = learner, learner.recipe, data, team
+        self.state = state
+        learner.load_state_dict(state.weights)
+        learner.place(team.device)
+        self.is_cuda = team.device.type == "cuda"
+        self.model: nn.Module = learner
+        if team.size > 1:
+            if self.is_cuda and self.recipe.train_statistics:
+                nn.SyncBatchNorm.convert_sync_batchnorm(learner)
+            self.model = DistributedDataParallel(learner, find_unused_parameters=True)
+        self.optimiser = learner.optimiser()
+        self.rates = [group["lr"] for group in self.optimiser.param_groups]
+        saved: dict[int, dict[str, Tensor]] = {}
+        for name, tensor in state.optimiser.items():
+            index, _, part = name.partition(".")
+            saved.setdefault(int(index), {})[part] = tensor.clone()
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": saved})
+        # Older GPUs have no bfloat16, and float16 needs its loss scaled.
+        self.is_scaled = self.is_cuda and not torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
+        self.scaler = torch.GradScaler(team.device.type, enabled=self.is_scaled)
+
+    def _mixed_precision(self) -> Any:
+        half = torch.float16 if self.is_scaled else torch.bfloat16
+        return torch.autocast("cuda", half) if self.is_cuda else nullcontext()
+
+    def run(self, save: Callable[[Checkpoint], None]) -> None:
+        """Train to the end. `state` is at all times that of the last good epoch."""
+        recipe, learner = self.recipe, self.learner
+        changing = {name for name, x in learner.named_parameters() if x.requires_grad}
+        changing |= {name for name, _ in learner.named_buffers()}
+        while (epoch := self.state.history.epochs) < recipe.epochs:
+            if self.state.history.has_stalled(recipe.patience):
+                break
+            with torch.random.fork_rng([self.team.device] if self.is_cuda else []):
+                torch.manual_seed(hash((recipe.seed, epoch, self.team.rank)) % 2**63)
+                values = {"train_loss": self.train_epoch(epoch)} | self.validate()
+            weights = learner.state_dict()
+            is_finite = all(map(math.isfinite, values.values()))
+            self._check(is_finite and all(weights[n].isfinite().all() for n in changing), epoch)
+            history = History({name: list(c) for name, c in self.state.history.curves.items()})
+            history.add(**values)
+            best = self.state.best
+            if history.best_epochs == history.epochs:
+                best = {name: weights[name].to("cpu", copy=True) for name in changing}
+            moments = self.optimiser.state_dict()["state"]
+            flat = {f"{i}.{part}": x for i, parts in moments.items() for part, x in parts.items()}
+            self.state = replace(self.state, best=best, history=history)
+            if self.team.leads:
+                save(replace(self.state, weights=weights, optimiser=flat))
+                shown = ", ".join(
+                    f"{name} {x:.3g}" for name, x in values.items() if "." not in name
+                )
+                log.info(f"Epoch {epoch + 1} of {recipe.epochs}: {shown}")
+
+    def _check(self, is_finite: bool, epoch: int) -> None:
+        if not all(self.team.gather(is_finite)):
+            raise DivergedError(
+                f"The loss became NaN in epoch {epoch + 1}: the steps are too large. "
+                f"Lower --learning-rate, which is {self.recipe.learning_rate:g}."
+            )
+
+    def train_epoch(self, epoch: int) -> float:
+        recipe, data, team = self.recipe, self.data, self.team
+        batches = training_draws(data.split.train, data.cache.sampling.segments, recipe, epoch)
+        parts = team.size * recipe.accumulate
+        own = range(team.rank, parts, team.size)
+        pieces = [[batch[part::parts] for part in own] for batch in batches]
+        inputs = load(
+            (p for step in pieces for p in step), data.plan.videos, data.cache, team.device
+        )
+        self.learner.train()
+        total = 0.0
+        steps = enumerate(pieces, start=epoch * len(batches))
+        for step, own_pieces in (
+            progress(steps, f"Epoch {epoch + 1}", len(pieces)) if team.leads else steps
+        ):
+            factor = {
+                "cosine": cosine_factor(step, recipe.epochs * len(batches)),
+                "decay": paper_factor(step),
+                "plateau": plateau_factor(self.state.history),
+            }[recipe.schedule]
+            for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
+                group["lr"] = rate * factor
+            total += self.step([(*next(inputs), *data.truth(p, team.device)) for p in own_pieces])
+            self._check(math.isfinite(total), epoch)
+        return sum(team.gather(total)) / team.size / len(batches)
+
+    def step(self, pieces: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> float:
+        """Take one step on this process's pieces of a batch: rgb, flow, labels and targets."""
+        total = 0.0
+        for number, (rgb, flow, labels, targets) in enumerate(pieces, start=1):
+            model = self.model
+            waits = isinstance(model, DistributedDataParallel) and number < len(pieces)
+            with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                with self._mixed_precision():
+                    outputs = model(rgb, flow)
+                losses = torch.stack(list(self.learner.losses(outputs, labels, targets).values()))
+                loss = losses.sum() * self.team.size / self.recipe.batch_size
+                self.scaler.scale(loss).backward()
+            total += float(loss.detach()) / len(losses)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        return total
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        """Return the validation loss, and each classifier's top-1 and loss on whole videos."""
+        data, team, videos = self.data, self.team, self.data.split.val
+        if not len(videos):
+            return {}
+        draws = even_draws(videos, data.cache.sampling.segments, self.recipe.val_segments)
+        size = max(1, self.recipe.batch_size // self.recipe.accumulate // team.size)
+        batches = [draws[start : start + size] for start in range(0, len(draws), size)]
+        self.learner.eval()
+        own: list[Layers] = []
+        for rgb, flow in load(
+            batches[team.rank :: team.size], data.plan.videos, data.cache, team.device
+        ):
+            with self._mixed_precision():
+                own.append({name: x.cpu() for name, x in self.learner(rgb, flow).items()})
+        shares = team.gather(own)
+        ordered = [shares[i % team.size][i // team.size] for i in range(len(batches))]
+        outputs = {name: torch.cat([part[name] for part in ordered]) for name in ordered[0]}
+
+        values, labels = {}, torch.from_numpy(data.plan.labels[videos])
+        by_video = {name: x.unflatten(0, (len(videos), -1)) for name, x in outputs.items()}
+        for name, scores in video_scores(by_video).items():
+            values[f"{name}.top1"] = 100 * float((scores.argmax(dim=1) == labels).double().mean())
+            values[f"{name}.loss"] = float(nn.functional.nll_loss((scores + 1e-9).log(), labels))
+            values["val_top1"] = values[f"{name}.top1"]  # the last is the fused one
+        if self.recipe.use_labels and "val_top1" in values:
+            losses = [value for name, value in values.items() if name.endswith(".loss")]
+            return values | {"val_loss": sum(losses) / len(losses)}
+        targets = data.truth(draws, torch.device("cpu"))[1]
+        assert targets is not None
+        return values | {"val_loss": float(nn.functional.mse_loss(outputs[TEACHER], targets))}
