@@ -1,1 +1,32 @@
+from .decode.report.page import Report as Report
+from .decode.report.page import report as report
+from .decode.report.page import summarise as summarise
+from .decode.settings import DecoderTraining as DecoderTraining
+from .decode.settings import Running as Running
+from .decode.sweeps import ablate as ablate
+from .decode.sweeps import read_sweep as read_sweep
+from .decode.sweeps import train_decoder as train_decoder
+from .extract.encoders.base import Encoder as Encoder
+from .extract.job import extract_features as extract_features
+from .extract.settings import EncoderTraining as EncoderTraining
+from .extract.settings import Extraction as Extraction
+from .extract.settings import Hardware as Hardware
+from .extract.settings import Reading as Reading
+from .extract.settings import Variant as Variant
+from .extract.training.job import train_encoder as train_encoder
+from .extract.video.sampling import Sampling as Sampling
+from .features.errors import LeakError as LeakError
+from .features.errors import OptionError as OptionError
 from .features.errors import UserError as UserError
+from .features.exchange.exporting import export_features as export_features
+from .features.exchange.importing import import_features as import_features
+from .features.inspection import inspect as inspect
+from .features.runs.run import Run as Run
+from .features.settings import Protocol as Protocol
+from .features.store.writer import Filled as Filled
+from .features.tables import read_csv as read_csv
+from .pipeline import Prediction as Prediction
+from .pipeline import predict as predict
+from .pipeline import run as run
+
+__version__: str

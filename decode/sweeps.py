@@ -42,24 +42,25 @@ def ablate(
     store: Stores,
     run: str | Path,
     *,
-    sweep: Sweep | str | Path | None = None,
+    sweep: Sweep | None = None,
     training: DecoderTraining = DecoderTraining(),
     protocol: Protocol = Protocol(),
     running: Running = Running(),
     modules: Mapping[str, Factory] | None = None,
     overwrite: bool = False,
 ) -> Run:
-    """Train every combination of `sweep`: values by setting, or a TOML file of them.
+    """Train every combination of `sweep`, which gives values by setting.
 
-    With no sweep this is the paper's Table 4, or for several stores each alone and all joined.
+    Where nothing varies this is the paper's Table 4, or for several stores each alone and all joined.
     Each of `modules` joins the table under its name.
     """
     stores, modules = _listed(store), _own(modules)
-    axes = read_sweep(Path(sweep)) if isinstance(sweep, str | Path) else dict(sweep or {})
+    axes = dict(sweep or {})
     if len(stores) > 1 and "stores" not in axes and training.stores is None:
         numbers = [str(number + 1) for number in range(len(stores))]
         axes["stores"] = [*numbers, "+".join(numbers)]
-    decoders = _values(axes.pop("decoder", [training.decoder] if axes else TABLE_4))
+    varies = any(len(_values(values)) > 1 for values in axes.values())
+    decoders = _values(axes.pop("decoder", [training.decoder] if varies else TABLE_4))
     axes = {"decoder": [*decoders, *modules]} | axes
     rows = rows_of(training, axes)
     return fill(Path(run), tasks_for(stores, protocol), rows, running, modules, overwrite)
@@ -84,9 +85,10 @@ def _values(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple | range) else [given]
 
 
-def read_sweep(path: Path) -> dict[str, Any]:
+def read_sweep(path: str | Path) -> dict[str, Any]:
+    """Read a TOML file of values by setting."""
     try:
-        return tomllib.loads("".join(read_lines(path)))
+        return tomllib.loads("".join(read_lines(Path(path))))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f"{path} is not TOML: {error}. Write lines like hidden = [64, 128]."

@@ -1,6 +1,7 @@
 """A run's decoder, loaded to label new features."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from tbrnet.decode.probe import Probe
 from tbrnet.decode.settings import DECODERS
 from tbrnet.decode.workbench import narrowing_key, settings_of
 from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.runs.run import PROBE, Row, Run, RunSplit
+from tbrnet.features.outputs import digest
+from tbrnet.features.runs.run import PROBE, Row, Run, RunSplit, Source
 
 Model = Callable[[Tensor], Tensor]
 
@@ -37,7 +39,6 @@ class Trained:
             )
         self.factory = modules.get(self.row.decoder)
         self.selection = Selection.from_json(self.row.settings["selection"])
-        self.models = {split.key: self._load(self.row, split) for split in run.manifest.splits}
 
     def _tensors(self, key: str) -> dict[str, Tensor]:
         return {name: torch.tensor(array) for name, array in self.run.weights(key).items()}
@@ -67,7 +68,19 @@ class Trained:
 
         return model
 
-    def probabilities(self, features: Callable[[RunSplit], Tensor]) -> Tensor:
-        """Average over splits and seeds. `features` gives a split's (video, segment, width)."""
-        splits = self.run.manifest.splits
-        return torch.stack([self.models[s.key](features(s)) for s in splits]).mean(dim=0)
+    def features(self, arrays: Mapping[tuple[int, str], Tensor]) -> Tensor:
+        """Join the layers that this row reads, from arrays by store number and name."""
+        return self.selection.join(lambda number, name: arrays[number, name])
+
+    def by_sources(self) -> list[tuple[dict[int, Source], Model]]:
+        """Group the splits by the encoders that they need. Each model sums its splits' answers."""
+        groups: dict[str, tuple[dict[int, Source], list[Model]]] = {}
+        for split in self.run.manifest.splits:
+            sources = {number: split.sources[number] for number, _ in self.selection.parts}
+            key = digest([source.recipe for source in sources.values()])
+            groups.setdefault(key, (sources, []))[1].append(self._load(self.row, split))
+        return [(sources, partial(_summed, models)) for sources, models in groups.values()]
+
+
+def _summed(models: list[Model], x: Tensor) -> Tensor:
+    return torch.stack([model(x) for model in models]).sum(dim=0)

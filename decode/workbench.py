@@ -100,10 +100,13 @@ def fill(
         return writer.finish(list(shared), lambda names: _thumbnails(tasks, names))
 
 
+def check_decoder(name: str, modules: Mapping[str, Factory]) -> None:
+    if name not in (known := (*DECODERS, *modules)):
+        raise OptionError(f"--decoder is {name!r}; choose from {', '.join(known)}.")
+
+
 def _row(name: str, settings: DecoderTraining, task: Task, modules: Mapping[str, Factory]) -> Row:
-    if settings.decoder not in (*DECODERS, *modules):
-        known = ", ".join((*DECODERS, *modules))
-        raise OptionError(f"--decoder is {settings.decoder!r}; choose from {known}.")
+    check_decoder(settings.decoder, modules)
     selection, split = Selection.of(task.inputs.stores, settings), task.split
     settings = settings.resolved(len(split.train), sum(selection.widths), not len(split.test))
     values = asdict(settings) | {"selection": selection.to_json()}

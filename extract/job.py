@@ -1,7 +1,7 @@
 """The extraction job: bring a store up to date with the videos."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from tbrnet.features.devices import pick_device, reader_count
 from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.progress import log, progress
 from tbrnet.features.store.header import Header, refuse_other_recipe
-from tbrnet.features.store.writer import ENCODER_FOLDER, Extracted, Writer
+from tbrnet.features.store.writer import ENCODER_FOLDER, Extracted, Filled, Writer
 
 FEW_VIDEOS = 40  # a warm start fitted on fewer is outgrown by
 OUTGROWN = 5  # this many times as many
@@ -34,14 +34,6 @@ DEFAULTS = {"precision": "float32", "views": 0, "all_layers": False}
 
 #: Sees the videos and the encoder's past before any costly work, and may refuse.
 Check = Callable[[Sequence[Video], Sequence[Exposure], Writer, Readers], object]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExtractionResult:
-    store: str
-    extracted: int
-    kept: int  # were in the store already
-    failed: dict[str, str]  # the cause, by video
 
 
 def extract_features(
@@ -53,7 +45,7 @@ def extract_features(
     reading: Reading = Reading(),
     extraction: Extraction = Extraction(),
     hardware: Hardware = Hardware(),
-) -> ExtractionResult:
+) -> Filled:
     """Store the features of every video that `store` lacks.
 
     Settings that are left out are the store's own. A video that can't be read is reported in the
@@ -71,7 +63,7 @@ def fill_store(
     extraction: Extraction = Extraction(),
     hardware: Hardware = Hardware(),
     check: Check | None = None,
-) -> ExtractionResult:
+) -> Filled:
     device = pick_device(hardware.device)
     stored = {name: value for name, value in extraction.given().items() if name in DEFAULTS}
     wanted = variant.given() | reading.given() | stored
@@ -119,13 +111,7 @@ def fill_store(
                     writer.fail(row, str(result))
                 else:
                     writer.put([row], {name: [x] for name, x in result.by_array().items()})
-        failed = {v.name: v.error for v in writer.videos if v.present and v.status == "failed"}
-    return ExtractionResult(
-        store=str(store),
-        extracted=len(rows) - len(failed),
-        kept=len(listed) - len(rows),
-        failed=failed,
-    )
+        return writer.summary(todo)
 
 
 def _mention_stored_flow(video: Video, sampling: Sampling) -> None:

@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from tbrnet.features.errors import UserError, some
 
-FORMATS = {"store": 1, "encoder": 1, "run": 1}
+FORMATS = {"store": 1, "encoder": 1, "run": 1, "export": 1}
+MARK = "made by tbrnet"  # near the start of each single file that we write
 PARTIAL = ".partial"
 LOCK = ".tbrnet-lock"
 CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -78,6 +79,16 @@ def refuse_foreign(folder: object, names: list[str], kind: str) -> None:
             f"{folder} is not a tbrnet {kind}, and is not empty (it holds {some(sorted(foreign))})."
             " Choose a new or empty folder."
         )
+
+
+def refuse_others_file(path: Path) -> None:
+    """Refuse to write over a file that lacks our mark."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if MARK.encode() in file.read(512):
+                return
+    if path.exists():
+        raise UserError(f"{path} exists, and tbrnet did not make it. Move it, or write elsewhere.")
 
 
 @contextmanager

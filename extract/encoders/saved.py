@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tbrnet.extract.encoders.base import Encoder, TwoStream
 from tbrnet.extract.encoders.catalog import ARCHITECTURES
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.identity import file_hash
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import read_manifest, replacing, write_manifest
@@ -42,6 +43,7 @@ def save(encoder: Sourced, folder: Path, training: dict[str, Any] | None = None)
         "config": asdict(network.config),
         "sampling": asdict(network.sampling),
         "weights": encoder.weights,
+        "file_hash": file_hash(folder / WEIGHTS),
         "exposures": [asdict(exposure) for exposure in encoder.exposures],
         "fitted_on": encoder.fitted_on,
         "training": training,

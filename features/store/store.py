@@ -35,8 +35,10 @@ def read_attributes(place: Place) -> dict[str, Any] | None:
         group = json.loads(place.files.cat_file(place / "zarr.json"))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError:
+    except json.JSONDecodeError:
         raise UserError(f"{place}/zarr.json is damaged. Restore it from a copy.") from None
+    except Exception as error:  # the S3 client's errors share no type with the system's
+        raise UserError(f"Can't read {place}: {error}") from None
     ours = group.get("attributes", {}).get("tbrnet")
     return None if ours is None else check_format(ours, "store", place)
 

@@ -50,6 +50,16 @@ class Extracted:
         return self.arrays | {"times": self.times, "look": self.look, "thumbnail": thumbnail}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Filled:
+    """What an extraction or an import did."""
+
+    store: str
+    added: int
+    kept: int  # were in the store already
+    failed: dict[str, str]  # the cause, by video
+
+
 class Writer(Store):
     """A store, open for its one writer."""
 
@@ -152,6 +162,18 @@ class Writer(Store):
         for row in rows:
             videos[row] = replace(videos[row], status="missing", error="")
         self._replace_rows(videos)
+
+    def clear(self) -> None:
+        """Drop every row and the header, so that the store can begin anew."""
+        self.array("record").resize((0,))
+        self._set_attributes()
+
+    def summary(self, tried: Sequence[int]) -> Filled:
+        present = [video for video in self.videos if video.present]
+        added = sum(self.videos[row].status == "done" for row in tried)
+        failed = {video.name: video.error for video in present if video.status == "failed"}
+        kept = len(present) - added - len(failed)
+        return Filled(store=str(self.place), added=added, kept=kept, failed=failed)
 
     def _replace_rows(self, videos: list[Video]) -> None:
         old, was_interrupted = self.videos, self.attributes.get("updating", False)

@@ -1,0 +1,327 @@
+"""The command line. Each command parses, makes one Python call, and prints."""
+
+import importlib.util
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+if __name__ == "__main__":  # `python cli.py` runs this checkout, installed or not
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
+    _spec = importlib.util.spec_from_file_location(
+        "tbrnet", Path(__file__).resolve().with_name("__init__.py")
+    )
+    assert _spec and _spec.loader
+    sys.modules["tbrnet"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["tbrnet"])
+
+import tbrnet
+from tbrnet.decode.settings import DecoderTraining, Running
+from tbrnet.extract.settings import (
+    ENCODERS,
+    EncoderTraining,
+    Extraction,
+    Hardware,
+    Reading,
+    Variant,
+)
+from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.options import Option, Settings, flag
+from tbrnet.features.settings import IMPORT_SEGMENTS, Protocol
+
+S = TypeVar("S", bound=Settings)
+Command = Callable[..., None]
+
+# In `run`, the decoder keeps these names, and the encoder's are --encoder-epochs and so on.
+ENCODER_NAMES = {
+    n: f"encoder_{n}" for n in ("epochs", "patience", "batch_size", "learning_rate", "seed")
+}
+DECODER_NAMES = {"pool_segments": "segments"}
+
+
+class Several(click.ParamType):  # type: ignore[type-arg]
+    """Values with commas between them."""
+
+    name = "a,b"
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = click.types.convert_type(kind)
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> list[Any]:
+        return [self.kind.convert(word.strip(), param, ctx) for word in value.split(",")]
+
+
+def options(
+    *groups: type[Settings],
+    names: Mapping[str, str] = {},
+    skip: Collection[str] = (),
+    sweep: bool = False,
+) -> Callable[[Command], Command]:
+    """Give a command an option for each field of `groups`. With `sweep` each takes several values."""
+
+    def decorate(command: Command) -> Command:
+        unique = {f.name: f for group in groups for f in fields(group) if f.name not in skip}
+        for setting in reversed(unique.values()):
+            rule: Option = setting.metadata["option"]
+            name, kind = (
+                names.get(setting.name, setting.name),
+                (*get_args(setting.type), setting.type)[0],
+            )
+            spelled = flag(name)
+            details: dict[str, Any] = {"type": click.Choice(rule.choices) if rule.choices else kind}
+            if sweep:
+                details = {"type": Several(details["type"]), "multiple": True}
+            elif kind is bool:
+                spelled += "" if setting.default is False else f"/--no-{spelled[2:]}"
+                details = {"is_flag": True, "default": setting.default}
+            else:
+                details |= {
+                    "default": setting.default,
+                    "show_default": True,
+                    "metavar": rule.metavar,
+                }
+            command = click.option(spelled, name, help=rule.help, **details)(command)
+        return command
+
+    return decorate
+
+
+def take(group: type[S], given: dict[str, Any], names: Mapping[str, str] = {}) -> S:
+    return group(**{f.name: given[names.get(f.name, f.name)] for f in fields(group)})
+
+
+def stage_one(given: dict[str, Any]) -> dict[str, Any]:
+    groups = {"variant": Variant, "reading": Reading, "hardware": Hardware}
+    return {"encoder": given["encoder"]} | {
+        name: take(group, given) for name, group in groups.items()
+    }
+
+
+def finish(failed: Mapping[str, str]) -> None:
+    for name, cause in failed.items():
+        click.echo(f"Failed: {name}: {cause}", err=True)
+    sys.exit(1 if failed else 0)
+
+
+def show(run: "tbrnet.Run") -> None:
+    click.echo(tbrnet.summarise([run], run.folder))
+    click.echo(f"The run is in {run.folder}. For its page: tbrnet report RUN")
+
+
+def show_filled(filled: "tbrnet.Filled") -> None:
+    click.echo(
+        f"{filled.store}: {filled.added:,} videos added, {filled.kept:,} kept, {len(filled.failed):,} failed."
+    )
+    finish(filled.failed)
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OptionError as error:
+            raise click.UsageError(str(error)) from None
+        except BrokenPipeError:
+            raise
+        except (UserError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+encoder_option = click.option(
+    "--encoder", metavar="NAME|PATH", help=f"{ENCODERS}, or an encoder's folder."
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a finished result.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(tbrnet.__version__)
+def main() -> None:
+    """Recognise actions in video: extract features once, then train decoders in seconds."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors fault in far quicker
+    log = logging.getLogger("tbrnet")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+
+
+@main.command()
+@click.argument("videos")
+@click.argument("out")
+@encoder_option
+@options(Protocol, Variant, Reading, Extraction, Hardware, DecoderTraining, Running)
+@click.option("--train-encoder", is_flag=True, help="Train an encoder for each split first.")
+@options(EncoderTraining, names=ENCODER_NAMES, skip=["preset"])
+@overwrite_option
+def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: Any) -> None:
+    """Extract, train a decoder and write a report, all into OUT."""
+    encoder_training = take(EncoderTraining, given, ENCODER_NAMES)
+    if not train_encoder and encoder_training != EncoderTraining(preset=given["preset"]):
+        raise OptionError("Options for training the encoder need --train-encoder.")
+    settings = stage_one(given) | {
+        "extraction": take(Extraction, given),
+        "protocol": take(Protocol, given),
+        "training": take(DecoderTraining, given),
+        "running": take(Running, given),
+        "train_encoder": encoder_training if train_encoder else None,
+    }
+    summary = tbrnet.run(videos, out, overwrite=overwrite, **settings)
+    click.echo(f"{summary}\nReport: {summary.path}")
+    finish(summary.failed)
+
+
+@main.command("train-encoder")
+@click.argument("videos")
+@click.argument("folder", metavar="ENCODER")
+@click.option("--encoder", metavar="NAME", help="res-c3d, c3d, tiny, stinp-1 or stinp-2.")
+@options(EncoderTraining, Protocol, Variant, Reading, Hardware)
+@overwrite_option
+def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> None:
+    """Train stage one on one split, and score its own classifiers."""
+    settings = {"training": take(EncoderTraining, given), "protocol": take(Protocol, given)}
+    trained = tbrnet.train_encoder(
+        videos, folder, overwrite=overwrite, **stage_one(given) | settings
+    )
+    if os.environ.get("RANK", "0") == "0":
+        show(trained)
+        finish(trained.manifest.failed)
+
+
+@main.command()
+@click.argument("videos")
+@click.argument("store")
+@encoder_option
+@options(Extraction, Variant, Reading, Hardware)
+def extract(videos: str, store: str, **given: Any) -> None:
+    """Store the features of every video that STORE lacks."""
+    settings = stage_one(given) | {"extraction": take(Extraction, given)}
+    show_filled(tbrnet.extract_features(videos, store, **settings))
+
+
+@main.command("train-decoder")
+@click.argument("paths", metavar="STORE...", nargs=-1, required=True)
+@click.argument("run")
+@options(DecoderTraining, Running, Protocol, names=DECODER_NAMES)
+@overwrite_option
+def train_decoder(paths: tuple[str, ...], run: str, overwrite: bool, **given: Any) -> None:
+    """Train and score a decoder, and the linear probe. Several stores are joined."""
+    training = take(DecoderTraining, given, DECODER_NAMES)
+    settings: dict[str, Any] = {"protocol": take(Protocol, given), "running": take(Running, given)}
+    show(tbrnet.train_decoder(paths, run, training=training, overwrite=overwrite, **settings))
+
+
+@main.command()
+@click.argument("paths", metavar="STORE...", nargs=-1, required=True)
+@click.argument("run")
+@click.option("--sweep", metavar="TOML", help="A file of lines such as: hidden = [64, 128]")
+@options(DecoderTraining, names=DECODER_NAMES, sweep=True)
+@options(Running, Protocol)
+@overwrite_option
+def ablate(
+    paths: tuple[str, ...], run: str, sweep: str | None, overwrite: bool, **given: Any
+) -> None:
+    """Compare decoders and settings: the paper's Table 4, or every combination of the values given."""
+    names = [DECODER_NAMES.get(setting.name, setting.name) for setting in fields(DecoderTraining)]
+    axes = {name: [x for values in given[name] for x in values] for name in names if given[name]}
+    settings: dict[str, Any] = {"protocol": take(Protocol, given), "running": take(Running, given)}
+    axes = (tbrnet.read_sweep(sweep) if sweep else {}) | axes
+    show(tbrnet.ablate(paths, run, sweep=axes, overwrite=overwrite, **settings))
+
+
+@main.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="The page. By default, report.html in the first run.")
+def report(runs: tuple[str, ...], out: str | None) -> None:
+    """Write one HTML page for these runs, and print its main table."""
+    summary = tbrnet.report(*runs, out=out)
+    click.echo(f"{summary}\nReport: {summary.path}")
+
+
+@main.command()
+@click.argument("run")
+@click.argument("videos", metavar="VIDEO...", nargs=-1, required=True)
+@click.option(
+    "--decoder", metavar="NAME", help="A row of the run. By default its best on validation."
+)
+@click.option(
+    "--encoder",
+    "encoders",
+    metavar="PATH",
+    multiple=True,
+    help="The run's encoder, if it has moved.",
+)
+@click.option("--timeline", is_flag=True, help="Label a long recording's intervals.")
+@click.option(
+    "--window",
+    "window_seconds",
+    type=float,
+    help="Its window in seconds. By default, as long as a training clip.",
+)
+@click.option("--saliency", is_flag=True, help="Draw where and when the model looked.")
+@click.option("--out", default=".", metavar="FOLDER", help="Where those two write their files.")
+@options(Hardware)
+@json_option
+def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Label new videos with a run's decoder."""
+    hardware = Hardware(device=given.pop("device"), workers=given.pop("workers"))
+    answers = tbrnet.predict(run, *videos, hardware=hardware, **given)
+    good = [answer for answer in answers if not answer.error]
+    if as_json:
+        keys = ("video", "label", "scores", *["intervals"] * given["timeline"])
+        click.echo(json.dumps([{key: asdict(a)[key] for key in keys} for a in good], indent=2))
+    for answer in good:
+        if not as_json:
+            click.echo(f"{answer.video}: {answer.label} ({answer.scores[answer.label]:.0%})")
+            for part in answer.intervals:
+                click.echo(f"  {part.start:9.2f} {part.end:9.2f}  {part.label} ({part.score:.0%})")
+        for path in answer.files:
+            click.echo(f"Wrote {path}", err=True)
+    finish({answer.video: answer.error for answer in answers if answer.error})
+
+
+@main.command()
+@click.argument("path")
+@click.option("--verify", is_flag=True, help="Read everything, and mark damaged videos as missing.")
+@json_option
+def inspect(path: str, verify: bool, as_json: bool) -> None:
+    """Say what a store, encoder or run holds, and what made it."""
+    facts = tbrnet.inspect(path, verify=verify)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+    for name, value in () if as_json else facts.items():
+        if isinstance(value, dict | list):
+            items = [f"{k}: {v}" for k, v in value.items()] if isinstance(value, dict) else value
+            value = "".join(f"\n  {item}" for item in items) or "none"
+        click.echo(f"{name.replace('_', ' ')}: {value}")
+    finish(dict.fromkeys(facts.get("damaged", []), "damaged"))
+
+
+@main.command()
+@click.argument("store")
+@click.argument("path")
+@overwrite_option
+def export(store: str, path: str, overwrite: bool) -> None:
+    """Write STORE's features as one HDF5 file (PATH.h5), or a folder of .npy files."""
+    click.echo(f"{path}: {tbrnet.export_features(store, path, overwrite=overwrite):,} videos.")
+
+
+@main.command("import")
+@click.argument("path")
+@click.argument("store")
+@click.option(
+    "--segments", type=int, help=f"Average into this many; {IMPORT_SEGMENTS} if lengths differ."
+)
+def import_(path: str, store: str, segments: int | None) -> None:
+    """Fill STORE from an HDF5 file or a folder of .npy files."""
+    show_filled(tbrnet.import_features(path, store, segments=segments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""What the report shows of one run's best row."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tbrnet.features.runs.run import Manifest, Row, Run
+from tbrnet.features.runs.scores import Mistake, confident_mistakes
+
+CONFUSED_PAIRS = 10
+MOST_CURVES = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassScore:
+    name: str
+    videos: int
+    recall: float | None  # percent
+    precision: float | None
+    attention: list[float]  # the mean weight of each segment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Details:
+    name: str
+    manifest: Manifest
+    row: Row
+    #: Test videos by (label, prediction), summed over splits and averaged over seeds.
+    confusion: dict[tuple[int, int], float]
+    classes: list[ClassScore]
+    confused: list[tuple[str, str, float]]
+    curves: dict[str, list[list[float]]]
+    attention: list[float]
+    mistakes: list[tuple[Mistake, str | None]]  # each with its thumbnail
+
+
+def details_of(run: Run, name: str) -> Details:
+    manifest, row = run.manifest, run.best
+    names, counts = manifest.classes, Counter[tuple[int, int]]()
+    curves: dict[str, list[list[float]]] = {}
+    weights, labels = [], []
+    for split in manifest.splits:
+        for seed in range(manifest.seeds):
+            cell = run.cell(row, split, seed)
+            counts.update(zip(split.labels, cell.scores.argmax(axis=1).tolist(), strict=True))
+            for key, curve in cell.curves.items():
+                curves[key] = [*curves.get(key, []), curve][:MOST_CURVES]
+            if cell.attention is not None:
+                weights.append(cell.attention)
+                labels += split.labels
+    confusion = {pair: count / manifest.seeds for pair, count in sorted(counts.items())}
+    truths, guesses = np.zeros((2, len(names)))
+    for (label, guess), count in confusion.items():
+        truths[label] += count
+        guesses[guess] += count
+    attention, owners = np.concatenate(weights or [np.empty((0, 0))]), np.array(labels)
+
+    def class_score(index: int) -> ClassScore:
+        hits, own = 100 * confusion.get((index, index), 0), attention[owners == index]
+        return ClassScore(
+            name=names[index],
+            videos=round(truths[index]),
+            recall=hits / truths[index] if truths[index] else None,
+            precision=hits / guesses[index] if guesses[index] else None,
+            attention=own.mean(axis=0).tolist() if len(own) else [],
+        )
+
+    wrong = [(names[a], names[b], count) for (a, b), count in confusion.items() if a != b]
+    thumbnails = run.thumbnails()
+    return Details(
+        name=name,
+        manifest=manifest,
+        row=row,
+        confusion=confusion,
+        classes=[class_score(index) for index in range(len(names))],
+        confused=sorted(wrong, key=lambda pair: -pair[2])[:CONFUSED_PAIRS],
+        curves=curves,
+        attention=attention.mean(axis=0).tolist() if len(attention) else [],
+        mistakes=[(m, thumbnails.get(m.video)) for m in confident_mistakes(run, row)],
+    )

@@ -1,0 +1,144 @@
+"""The main table: each row's scores with their uncertainty, as text, Markdown and LaTeX."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tbrnet.decode.report.papers import paper_figure
+from tbrnet.features.runs.run import Row, Run
+from tbrnet.features.runs.scores import Outcomes, outcomes, score
+
+LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "\n": " ",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """Scores in percent, averaged over seeds and splits. A final run has only `val_top1`."""
+
+    name: str
+    is_best: bool  # in its run, on validation
+    failed: int
+    val_top1: float | None
+    top1: float | None = None
+    top5: float | None = None
+    mean_class: float | None = None
+    by_split: dict[int, float] | None = None
+    spread: float | None = None  # the standard deviation over splits and seeds
+    interval: tuple[float, float] | None = None
+    difference: float | None = None  # from the first line, where both have the same test videos
+    difference_interval: tuple[float, float] | None = None
+    paper: float | None = None
+
+
+def run_names(runs: Sequence[Run]) -> list[str]:
+    """Name runs by the part of their paths that tells them apart."""
+    paths = [run.folder.resolve() for run in runs]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(shared).as_posix() for path in paths]
+
+
+def lines_of(runs: Sequence[Run]) -> list[Line]:
+    lines: list[Line] = []
+    first = runs[0].manifest
+    baseline = outcomes(runs[0], first.rows[0]) if first.splits[0].videos else None
+    for run, prefix in zip(runs, run_names(runs), strict=True):
+        for row in run.manifest.rows:
+            name = f"{prefix}: {row.name}" if len(runs) > 1 else row.name
+            lines.append(_line(name, run, row, baseline if lines else None))
+    return lines
+
+
+def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
+    manifest, validation = run.manifest, run.validation(row)
+    splits, seeds = manifest.splits, range(manifest.seeds)
+    val_top1, failed = validation and validation[0], len(manifest.failed)
+    if not splits[0].videos:
+        return Line(name=name, is_best=row is run.best, failed=failed, val_top1=val_top1)
+    cells = [[score(run.cell(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
+    values = np.array([[(c.top1, c.top5, c.mean_class) for c in own] for own in cells])
+    top1, top5, mean_class = values.mean(axis=(0, 1)).tolist()
+    own = outcomes(run, row)
+    paired = baseline if baseline and baseline.videos == own.videos else None
+    return Line(
+        name=name,
+        is_best=row is run.best,
+        failed=failed,
+        val_top1=val_top1,
+        top1=top1,
+        top5=top5,
+        mean_class=mean_class,
+        by_split={s.number: float(v[:, 0].mean()) for s, v in zip(splits, values, strict=True)},
+        spread=float(values[..., 0].std(ddof=1)) if values[..., 0].size > 1 else None,
+        interval=own.interval(),
+        difference=paired
+        and top1 - 100 * float(np.average(paired.correct, weights=paired.weights)),
+        difference_interval=paired and own.interval(paired),
+        paper=paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].recipe),
+    )
+
+
+def grid(lines: Sequence[Line]) -> list[list[str]]:
+    """Return the header and the rows as text, without the columns that are empty."""
+
+    def number(value: float | None, form: str = ".1f") -> str:
+        return "" if value is None else format(round(value, 1) + 0.0, form)
+
+    def span(ends: tuple[float, float] | None, form: str = ".1f") -> str:
+        return " to ".join(number(end, form) for end in ends or ())
+
+    rows = [
+        {
+            "model": line.name + " *" * line.is_best,
+            "top-1": number(line.top1),
+            "sd": number(line.spread),
+            "95% interval": span(line.interval),
+            "vs first": number(line.difference, "+.1f"),
+            "its interval": span(line.difference_interval, "+.1f"),
+            "top-5": number(line.top5),
+            "mean class": number(line.mean_class),
+            "validation": number(line.val_top1),
+            "paper": number(line.paper),
+            "failed videos": str(line.failed or ""),
+        }
+        for line in lines
+    ]
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    return [header, *([row[name] for name in header] for row in rows)]
+
+
+def as_text(cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for name, *rest in cells
+    )
+
+
+def as_markdown(cells: list[list[str]]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&$~!#@:])", r"\\\1", text.replace("\n", " "))
+
+    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in cells)
+    return "\n".join([header, "|---" + "|--:" * (len(cells[0]) - 1) + "|", *rows]) + "\n"
+
+
+def as_latex(cells: list[list[str]]) -> str:
+    table = str.maketrans(LATEX)
+    header, *rows = (" & ".join(cell.translate(table) for cell in row) + r" \\" for row in cells)
+    begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
+    rule = r"\hline"
+    return "\n".join([begin, rule, header, rule, *rows, rule, r"\end{tabular}"]) + "\n"

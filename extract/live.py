@@ -1,0 +1,63 @@
+"""Encoding new videos exactly as a run's features were made, with no store."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tbrnet.extract import sourcing
+from tbrnet.extract.sourcing import Choice
+from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.frames import frame_files
+from tbrnet.features.dataset.listing import list_videos, suffix
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.devices import pick_device
+from tbrnet.features.errors import UserError, VideoError
+from tbrnet.features.runs.run import Source
+from tbrnet.features.store.place import Place
+from tbrnet.features.store.writer import Extracted
+
+
+def named_videos(paths: Sequence[str | Path]) -> list[Video]:
+    """Each path is a video, a folder of frames, a folder of videos, or a list of them."""
+    videos = []
+    for path in map(Path, paths):
+        is_list = path.is_file() and suffix(path.name) in (".csv", ".tsv", ".txt")
+        if is_list or (path.is_dir() and len(next(iter(frame_files(path).rgb.values()), [])) < 2):
+            videos += list_videos(path)
+        else:
+            videos.append(Video(name=os.fspath(path), path=str(path.absolute())))
+    return videos
+
+
+class LiveEncoder:
+    def __init__(
+        self, source: Source, run: Path, offered: Sequence[Choice], readers: Readers
+    ) -> None:
+        """`offered` may hold the encoder, if it has moved or is the user's own."""
+        if "weights" not in source.recipe:
+            raise UserError(
+                f"{run} was trained on imported features, so it has no encoder for videos."
+            )
+        recipe = source.recipe | {"views": 0}
+        fitting = [c for c in offered if sourcing.describe(c).get("weights") == recipe["weights"]]
+        choice = next(iter(fitting or (offered if len(offered) == 1 else [])), None)
+        folder = source.encoder_path and Place(run).follow(source.encoder_path)
+        self.encoder, self.readers = sourcing.reopen(recipe, folder, choice), readers
+        self.inference = sourcing.inference_for(recipe, self.encoder, pick_device(readers.device))
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.inference.sampling
+
+    def map(self, videos: Sequence[Video]) -> Iterator[Extracted | VideoError]:
+        return self.inference.map(self.readers.map(videos, self.sampling))
+
+    def seconds(self, video: Video) -> tuple[float, float]:
+        """Return where a video, or a cut, starts and ends."""
+        clip = self.readers.read(
+            video, Sampling(segments=1, frames=1, flow=None, fps=self.sampling.fps)
+        )
+        if isinstance(clip, VideoError):
+            raise clip
+        return float(clip.times[0, 0]), float(clip.times[0, 1])

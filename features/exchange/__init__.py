@@ -1,0 +1,1 @@
+"""Features out to HDF5 and .npy files, and in from them."""

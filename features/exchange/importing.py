@@ -1,0 +1,212 @@
+"""`import`: any extractor's features into a store, so that they can use all of stage two."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from tbrnet.features.dataset.identity import bytes_hash
+from tbrnet.features.dataset.listing import check_labels, from_layout
+from tbrnet.features.dataset.video import PARTS, Video, clean_text
+from tbrnet.features.errors import OptionError, UserError, some
+from tbrnet.features.exchange.exporting import manifest_in
+from tbrnet.features.outputs import digest
+from tbrnet.features.progress import log, progress
+from tbrnet.features.segments import pooling
+from tbrnet.features.settings import IMPORT_SEGMENTS
+from tbrnet.features.store.header import Header
+from tbrnet.features.store.writer import Filled, Writer
+from tbrnet.features.tables import MAX_ROWS
+
+MAX_WIDTH = 262_144
+MAX_SEGMENTS = 4096
+MAX_VALUES = 1 << 28  # for one video
+MAX_MAGNITUDE = 1e15  # sums of squares then fit in float32
+
+
+@dataclass(frozen=True)
+class Item:
+    video: Video
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    load: Callable[[], Any]
+
+
+def import_features(path: str | Path, store: str | Path, *, segments: int | None = None) -> Filled:
+    """Fill `store` from an HDF5 file or a folder of `.npy` files, each (step, width).
+
+    Sequences of unequal length are averaged into `segments` parts.
+    """
+    path = Path(path)
+    if segments is not None and not 1 <= segments <= MAX_SEGMENTS:
+        raise OptionError(f"--segments is {segments}; give a value from 1 to {MAX_SEGMENTS}.")
+    with _opened(path) as (items, ours):
+        width, segments, dtype = _layout(items, path, segments)
+
+        def sequence(item: Item) -> NDArray[Any]:
+            x = np.asarray(item.load(), dtype).reshape(-1, width)
+            return x if len(x) == segments else (pooling(len(x), segments) @ x).astype(dtype)
+
+        videos, by_name = [], {item.video.name: item for item in items}
+        for item in progress(items, "Checking features"):
+            x = sequence(item) if item.shape[0] else np.full(1, np.nan)
+            own = bytes_hash(x.tobytes())
+            video = replace(item.video, content=item.video.content or own, flow_content=own)
+            if not float(np.abs(x).max()) <= MAX_MAGNITUDE:
+                video = replace(video, status="failed", error="it is empty, NaN, or beyond 1e15")
+            videos.append(video)
+        check_labels(videos)
+        recipe = {"encoder": "imported", "features": digest(sorted(v.flow_content for v in videos))}
+        header = Header(recipe=recipe, segments=segments, feature=[("feature", width)], dtype=dtype)
+        if ours:  # the leak guard still knows what their encoder was trained on
+            theirs = Header.from_json(ours["header"])
+            feature = theirs.feature if theirs.width == width else header.feature
+            header = replace(header, exposures=theirs.exposures, feature=feature)
+
+        with Writer.open(store) as writer:
+            if not writer.is_begun:
+                writer.set_header(header)
+            elif writer.header.recipe != recipe:
+                raise UserError(f"{store} holds other features. Import into a new store.")
+            writer.update(videos)
+            todo = [row for row in writer.rows().values() if writer.videos[row].status == "missing"]
+            blocks = writer.blocks("features", np.array(todo, np.intp))
+            for block in progress(blocks, "Importing", len(todo), size=len):
+                values = [sequence(by_name[writer.videos[row].name]) for row in block]
+                writer.put(block.tolist(), {"features": values})
+            return writer.summary(todo)
+
+
+def _layout(items: list[Item], path: Path, segments: int | None) -> tuple[int, int, str]:
+    """Return the width, the segments and the type, from the files' headers alone."""
+    if not items:
+        raise UserError(f"{path} holds no features: no .npy file, or no HDF5 data set.")
+    if len({item.video.name for item in items}) < len(items):
+        raise UserError(f"{path} names a video twice.")
+    for item in items:
+        name, shape = item.video.name, item.shape
+        if item.dtype.kind not in "fiub" or len(shape) not in (1, 2) or not shape[-1]:
+            raise UserError(
+                f"{name} is {item.dtype} of shape {shape}. Give numbers, (step, width)."
+            )
+        if shape[-1] > MAX_WIDTH or np.prod(shape, dtype=float) > MAX_VALUES:
+            raise UserError(
+                f"{name} is {shape}, past the limit of {MAX_WIDTH:,} wide or {MAX_VALUES:,} values."
+            )
+        if shape[-1] != items[0].shape[-1]:
+            raise UserError(
+                f"{name} is {shape} and {items[0].video.name} {items[0].shape}. Each must be "
+                "(step, width), with one width."
+            )
+    lengths = {item.shape[0] if len(item.shape) == 2 else 1 for item in items} - {0} or {1}
+    is_even = len(lengths) == 1 and max(lengths) <= MAX_SEGMENTS
+    segments = segments or (max(lengths) if is_even else IMPORT_SEGMENTS)
+    if lengths != {segments}:
+        log.info(
+            f"Averaging sequences of {min(lengths)} to {max(lengths)} steps into {segments} segments."
+        )
+    dtype = np.result_type(
+        *{i.dtype if i.dtype.kind == "f" else np.dtype("float32") for i in items}
+    )
+    return items[0].shape[-1], segments, "float64" if dtype.itemsize > 8 else dtype.name
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[list[Item], dict[str, Any] | None]]:
+    if not path.is_dir() and not h5py.is_hdf5(path):
+        raise UserError(f"{path} is neither an HDF5 file nor a folder of .npy files.")
+    ours = manifest_in(path)
+    if path.is_dir():
+        yield _from_folder(path, ours["records"] if ours else {}), ours
+        return
+    with h5py.File(path) as file:
+        items = _from_hdf5(file, path)
+        records = {record["name"]: record for record in ours["records"].values()} if ours else {}
+        for index, item in enumerate(items):
+            if record := records.get(item.video.name):
+                items[index] = replace(item, video=Video(**record | {"label": item.video.label}))
+        yield items, ours
+
+
+def _from_folder(root: Path, records: dict[str, dict[str, Any]]) -> list[Item]:
+    files = {
+        clean_text(file.relative_to(root).as_posix()): str(file)
+        for file in sorted(root.rglob("*.[nN][pP][yY]"))
+        if not file.name.startswith(".")
+    }
+    if lost := records.keys() - files.keys():
+        log.warning(f"{root} lacks files that were exported to it: {some(sorted(lost))}.")
+    items = []
+    for video in from_layout(files, root):
+        try:
+            array = np.lib.format.open_memmap(video.path, "r")  # never unpickles
+        except (ValueError, EOFError) as error:
+            raise UserError(f"{video.path} is not a whole .npy file of numbers: {error}") from None
+        load = partial(np.load, video.path, allow_pickle=False)
+        named = (
+            Video(**records[video.name])
+            if video.name in records
+            else replace(video, name=video.name[:-4])
+        )
+        items.append(Item(named, array.shape, array.dtype, load))
+    return items
+
+
+def _from_hdf5(file: Any, path: Path) -> list[Item]:
+    """Read `features` beside `video`, or else one data set for each video."""
+    sets: dict[str, Any] = {}
+    file.visititems(lambda name, x: sets.update({name: x}) if isinstance(x, h5py.Dataset) else None)
+    for name, x in sets.items():
+        if x.external or x.is_virtual:
+            raise UserError(f"{path}: {name} lies in another file. Copy its values in.")
+    if "features" not in sets:
+        by_name = {clean_text(name): name for name in sets}
+        return [
+            Item(video, x.shape or (), x.dtype, partial(x.__getitem__, ()))
+            for video in from_layout(by_name, path)
+            for x in [sets[video.path]]
+        ]
+    features = sets["features"]
+    if features.ndim < 2 or len(features) > MAX_ROWS or "video" not in sets:
+        raise UserError(
+            f"{path} needs `features` of (video, step, width) for at most {MAX_ROWS:,} videos, "
+            "and their names in `video`."
+        )
+
+    def column(name: str) -> list[str]:
+        if sets[name].shape != features.shape[:1]:
+            raise UserError(f"{path}: {name} is {sets[name].shape}, for {len(features):,} videos.")
+        values = sets[name][()].tolist()
+        return [
+            clean_text(v.decode(errors="surrogateescape") if isinstance(v, bytes) else str(v))
+            for v in values
+        ]
+
+    names = column("video")
+    if len(set(names)) < len(names):
+        raise UserError(f"{path} names a video twice.")
+    videos = from_layout(dict.fromkeys(names, ""), path)
+    for field, name in (
+        ("label", "label"),
+        ("label", "labels"),
+        ("group", "group"),
+        ("part", "split"),
+    ):
+        for index, value in enumerate(column(name)) if name in sets else ():
+            if field == "part" and value and value.casefold() not in PARTS:
+                raise UserError(f"{path}: the split is {value!r}. Write train, val or test.")
+            changes: dict[str, Any] = {
+                field: PARTS.get(value.casefold(), "") if field == "part" else value
+            }
+            videos[index] = replace(videos[index], **changes)
+    loads = (partial(features.__getitem__, index) for index in range(len(videos)))
+    return [
+        Item(v, features.shape[1:], features.dtype, load)
+        for v, load in zip(videos, loads, strict=True)
+    ]
