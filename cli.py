@@ -63,7 +63,7 @@ def options(
     skip: Collection[str] = (),
     sweep: bool = False,
 ) -> Callable[[Command], Command]:
-    """Give a command an option for each field of `groups`. With `sweep` each takes several values."""
+    """Give a command an option for each field of `groups`; with `sweep`, a list each."""
 
     def decorate(command: Command) -> Command:
         unique = {f.name: f for group in groups for f in fields(group) if f.name not in skip}
@@ -116,7 +116,8 @@ def show(run: "tbrnet.Run") -> None:
 
 def show_filled(filled: "tbrnet.Filled") -> None:
     click.echo(
-        f"{filled.store}: {filled.added:,} videos added, {filled.kept:,} kept, {len(filled.failed):,} failed."
+        f"{filled.store}: {filled.added:,} videos added, {filled.kept:,} kept, "
+        f"{len(filled.failed):,} failed."
     )
     finish(filled.failed)
 
@@ -227,7 +228,7 @@ def train_decoder(paths: tuple[str, ...], run: str, overwrite: bool, **given: An
 def ablate(
     paths: tuple[str, ...], run: str, sweep: str | None, overwrite: bool, **given: Any
 ) -> None:
-    """Compare decoders and settings: the paper's Table 4, or every combination of the values given."""
+    """Compare decoders and settings: the paper's Table 4, or every combination given."""
     names = [DECODER_NAMES.get(setting.name, setting.name) for setting in fields(DecoderTraining)]
     axes = {name: [x for values in given[name] for x in values] for name in names if given[name]}
     settings: dict[str, Any] = {"protocol": take(Protocol, given), "running": take(Running, given)}

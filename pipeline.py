@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -149,10 +150,7 @@ def predict(
                     edges = np.linspace(
                         start, end, max(1, round((end - start) / window)) + 1
                     ).tolist()
-                    cuts = [
-                        replace(video, start=a, end=b)
-                        for a, b in zip(edges, edges[1:], strict=False)
-                    ]
+                    cuts = [replace(video, start=a, end=b) for a, b in pairwise(edges)]
                     blocks = (trained.features(_tensors(e)) for e in _encoded(lives, cuts))
                     shape = (len(cuts) * trained.selection.segments, len(manifest.classes))
                     total = totals.setdefault(index, torch.zeros(shape))

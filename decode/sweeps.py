@@ -51,7 +51,7 @@ def ablate(
 ) -> Run:
     """Train every combination of `sweep`, which gives values by setting.
 
-    Where nothing varies this is the paper's Table 4, or for several stores each alone and all joined.
+    Where nothing varies this is the paper's Table 4. Several stores are compared, and joined.
     Each of `modules` joins the table under its name.
     """
     stores, modules = _listed(store), _own(modules)

@@ -1,6 +1,5 @@
 """Filling a run: every row, on every split, with every seed."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -19,7 +18,7 @@ from tbrnet.features import cluster
 from tbrnet.features.dataset.plan import Plan, Split, make_plan
 from tbrnet.features.devices import free_bytes, map_on_cores, pick_device, use_one_core
 from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import digest
+from tbrnet.features.outputs import code_digest, digest
 from tbrnet.features.progress import progress
 from tbrnet.features.runs.run import PROBE, Arrays, Cell, Manifest, Row, Run, RunSplit, Source
 from tbrnet.features.runs.writer import RunWriter, check_destination
@@ -116,10 +115,7 @@ def _row(name: str, settings: DecoderTraining, task: Task, modules: Mapping[str,
     if settings.decoder == PROBE:
         values = {setting: values[setting] for setting in PROBE_SETTINGS}
     elif factory := modules.get(settings.decoder):
-        try:
-            values["code"] = digest(inspect.getsource(factory))
-        except (OSError, TypeError):  # typed at a prompt
-            values["code"] = None
+        values["code"] = code_digest(factory)
     return Row(name=name, decoder=settings.decoder, settings=values)
 
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.outputs import code_digest, digest
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import ENCODER_FOLDER
@@ -33,7 +34,8 @@ Choice = str | Path | Encoder
 def describe(choice: Choice) -> dict[str, Any]:
     """Return what is known of an encoder's recipe without building it."""
     if isinstance(choice, Encoder):
-        return {"encoder": f"custom:{type(choice).__name__}", "weights": choice.weights_hash()}
+        shaping = [choice.weights_hash(), code_digest(type(choice)), asdict(choice.sampling)]
+        return {"encoder": f"custom:{type(choice).__name__}", "weights": digest(shaping)}
     if catalog.is_name(choice):
         return {"encoder": choice}
     if not Path(choice).is_dir():
@@ -52,11 +54,11 @@ def obtain(choice: Choice, variant: Variant) -> Sourced:
     """Build or load an encoder. A warm start comes back with no weights hash: `fit` it."""
     if isinstance(choice, Encoder) or catalog.is_name(choice):
         network = choice if isinstance(choice, Encoder) else catalog.build(str(choice), variant)
-        name = describe(choice)["encoder"]
+        name, weights = (described := describe(choice))["encoder"], described.get("weights")
         encoder = Sourced(
             network=network,
             name=name,
-            weights="" if name in catalog.WARM_STARTED else network.weights_hash(),
+            weights="" if name in catalog.WARM_STARTED else weights or network.weights_hash(),
             exposures=[Exposure(source=name, data_set=public) for public in network.trained_on],
         )
     else:

@@ -1,6 +1,7 @@
 """Writing results: whole or not at all, with a format version, and never over others' files."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,14 @@ CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 def digest(value: object) -> str:
     """Return a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def code_digest(definition: Any) -> str | None:
+    """Return a hash of a user's class or function, or None for one typed at a prompt."""
+    try:
+        return digest(inspect.getsource(definition))
+    except (OSError, TypeError):
+        return None
 
 
 @contextmanager

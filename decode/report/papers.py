@@ -17,7 +17,17 @@ TBRNET_TABLE_1 = {
     ("res-c3d", "appearance"): (82.8, 48.4),
     ("res-c3d", "motion"): (86.1, 57.0),
 }
-STINP_1_WITH_RESNET_50 = {"spatial": (84.0, 53.2), "temporal": (86.0, 62.1), "fused": (93.4, 66.7)}
+# Tables 2 to 5: the spatial branch, the temporal branch and their fusion.
+STINP = {
+    ("stinp-1", "50,50"): ((84.0, 53.2), (86.0, 62.1), (93.4, 66.7)),
+    ("stinp-2", "50,50"): ((83.2, 53.0), (86.0, 62.1), (93.0, 67.1)),
+    ("stinp-1", "50,152"): ((89.8, 61.6), (86.4, 60.8), (94.4, 69.6)),
+    ("stinp-2", "50,152"): ((87.5, 59.0), (86.6, 60.2), (94.0, 69.0)),
+    ("stinp-1", "152,50"): ((86.3, 54.1), (85.0, 61.8), (93.6, 68.7)),
+    ("stinp-2", "152,50"): ((85.8, 53.8), (85.0, 61.2), (93.5, 68.5)),
+    ("stinp-1", "152,152"): ((85.8, 56.6), (86.1, 60.0), (93.7, 67.8)),
+    ("stinp-2", "152,152"): ((86.2, 55.8), (84.5, 58.8), (93.3, 68.0)),
+}
 
 
 def paper_figure(data_set: str, decoder: str, recipe: dict[str, Any]) -> float | None:
@@ -25,6 +35,6 @@ def paper_figure(data_set: str, decoder: str, recipe: dict[str, Any]) -> float |
     pair = TBRNET_TABLE_4.get(decoder)
     if recipe.get("streams") == decoder:
         pair = TBRNET_TABLE_1.get(("res-c3d" if recipe.get("shortcuts") else "c3d", decoder))
-    elif recipe["encoder"] == "stinp-1" and recipe.get("depths") in ("50", "50,50"):
-        pair = STINP_1_WITH_RESNET_50.get(decoder, pair)
+    elif branches := STINP.get((recipe["encoder"], recipe.get("depths", ""))):
+        pair = dict(zip(("spatial", "temporal", "fused"), branches, strict=True)).get(decoder, pair)
     return pair[data_set == "HMDB51"] if pair and data_set else None

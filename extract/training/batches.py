@@ -20,7 +20,7 @@ from tbrnet.features.threads import map_ahead
 class Draw:
     video: int  # a position in the plan
     segment: int
-    crop: Crop = Crop()
+    crop: Crop
     zoom: float = 1.0  # the share of the crop's side that is kept
 
 
@@ -45,7 +45,11 @@ def training_draws(videos: Indices, segments: int, recipe: Recipe, epoch: int) -
 def even_draws(videos: Indices, segments: int, count: int) -> list[Draw]:
     """Centre crops of `count` evenly spaced segments of each video."""
     count = min(count, segments)
-    return [Draw(int(v), int((k + 0.5) * segments / count)) for v in videos for k in range(count)]
+    return [
+        Draw(int(v), int((k + 0.5) * segments / count), Crop())
+        for v in videos
+        for k in range(count)
+    ]
 
 
 def load(

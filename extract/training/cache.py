@@ -63,9 +63,10 @@ class ClipCache:
                 path.unlink(missing_ok=True)
         room = min(len(missing), max(0, int((limit - used) // each)))
         log.info(
-            f"Decoded, the {len(videos):,} videos take {len(videos) * each / 1e9:,.2f} GB. The cache "
-            f"{self.folder} (limit {limit_bytes / 1e9:g} GB) has {len(videos) - len(missing):,} and "
-            f"will get {room:,}; {len(missing) - room:,} are decoded anew in each epoch."
+            f"Decoded, the {len(videos):,} videos take {len(videos) * each / 1e9:,.2f} GB. "
+            f"The cache {self.folder} (limit {limit_bytes / 1e9:g} GB) has "
+            f"{len(videos) - len(missing):,} and will get {room:,}; "
+            f"{len(missing) - room:,} are decoded anew in each epoch."
         )
 
         def visit(index: int) -> Clip | VideoError:

@@ -8,7 +8,6 @@ from pathlib import Path
 from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, agree, suffix, typed_part, typed_path
 from tbrnet.features.dataset.video import Video, clean_text, cut_name
 from tbrnet.features.errors import UserError, some
-from tbrnet.features.progress import log
 from tbrnet.features.tables import Row, read_lines, read_table
 
 HMDB_LIST = re.compile(r"(.+)_test_split(\d+)\.txt", re.IGNORECASE)
@@ -40,8 +39,8 @@ def _tails(name: str) -> list[str]:
 class Matcher:
     """Finds a row's videos by class and stem: people convert .avi to .mp4, and move trees."""
 
-    def __init__(self, videos: Sequence[Video]) -> None:
-        self.videos = videos
+    def __init__(self, videos: Sequence[Video], notes: list[str]) -> None:
+        self.videos, self.notes = videos, notes
         self.ending: dict[str, list[int]] = {}
         self.whole: dict[str, list[int]] = {}
         for index, video in enumerate(videos):
@@ -82,7 +81,7 @@ class Matcher:
                 f"and they have names such as {self.videos[0].name}."
             )
         if absent or len(assigned) < len(self.videos):
-            log.info(
+            self.notes.append(
                 f"{source}: {len(assigned):,} listed videos are here and {len(absent):,} are not; "
                 f"{len(self.videos) - len(assigned):,} here are not listed."
             )
@@ -101,9 +100,9 @@ def _table_entries(path: Path, required: str) -> list[Entry]:
     ]
 
 
-def apply_labels(videos: Sequence[Video], table: Path) -> list[Video]:
+def apply_labels(videos: Sequence[Video], table: Path, notes: list[str]) -> list[Video]:
     """Give each video the table's label. One that the table leaves out has none."""
-    entries = Matcher(videos).assign(_table_entries(table, "label"), table)
+    entries = Matcher(videos, notes).assign(_table_entries(table, "label"), table.name)
     labelled = [replace(video, label="") for video in videos]
     for index, entry in entries.items():
         video = videos[index]
@@ -112,13 +111,15 @@ def apply_labels(videos: Sequence[Video], table: Path) -> list[Video]:
     return labelled
 
 
-def apply_splits(videos: Sequence[Video], source: Path) -> tuple[list[Video], dict[int, list[str]]]:
+def apply_splits(
+    videos: Sequence[Video], source: Path, notes: list[str]
+) -> tuple[list[Video], dict[int, list[str]]]:
     """Return the videos, unlabelled ones taking the lists' labels, and each split's parts."""
     lists = _folder_entries(source) if source.is_dir() else {1: _table_entries(source, "split")}
-    matcher, labelled, parts = Matcher(videos), list(videos), {}
+    matcher, labelled, parts = Matcher(videos, notes), list(videos), {}
     for number, entries in sorted(lists.items()):
         parts[number] = [""] * len(videos)
-        for index, entry in matcher.assign(entries, f"{source.name}, split {number}").items():
+        for index, entry in matcher.assign(entries, source.name).items():
             video, parts[number][index] = labelled[index], entry.part
             if not source.is_dir() and video.label and entry.label:
                 agree(entry.row, video.name, "labels", video.label.lower(), entry.label.lower())

@@ -117,10 +117,10 @@ def _labelled(
 ) -> tuple[list[Video], dict[int, Parts]]:
     """Return the videos that have a label, and their parts in each given split."""
     if protocol.labels:
-        videos = apply_labels(videos, Path(protocol.labels))
+        videos = apply_labels(videos, Path(protocol.labels), notes)
     parts = {1: [video.part for video in videos]} if any(video.part for video in videos) else {}
     if protocol.splits:
-        videos, parts = apply_splits(videos, Path(protocol.splits))
+        videos, parts = apply_splits(videos, Path(protocol.splits), notes)
     check_labels(videos)
     kept = sorted((i for i, v in enumerate(videos) if v.label), key=lambda i: videos[i].name)
     if not kept:

@@ -108,9 +108,7 @@ def _layout(items: list[Item], path: Path, segments: int | None) -> tuple[int, i
     is_even = len(lengths) == 1 and max(lengths) <= MAX_SEGMENTS
     segments = segments or (max(lengths) if is_even else IMPORT_SEGMENTS)
     if lengths != {segments}:
-        log.info(
-            f"Averaging sequences of {min(lengths)} to {max(lengths)} steps into {segments} segments."
-        )
+        log.info(f"Averaging {min(lengths)} to {max(lengths)} steps into {segments} segments.")
     dtype = np.result_type(
         *{i.dtype if i.dtype.kind == "f" else np.dtype("float32") for i in items}
     )

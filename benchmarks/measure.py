@@ -1,0 +1,31 @@
+"""Running a tbrnet command as a user would, with its time and its peak memory."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def measure(*words):
+    """Return the seconds, and the most GiB that the command and its workers held at once."""
+    command = [sys.executable, Path(__file__).parents[1] / "cli.py", *map(str, words)]
+    started, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.05)
+    assert process.returncode == 0, words
+    return time.perf_counter() - started, peak / 2**30
+
+
+def seconds_a_video(store):
+    """Read an extraction's pace, start-up left out, from when its chunks were written."""
+    ends = sorted(path.stat().st_mtime for path in Path(store, "features").glob("c.*"))
+    cores = min(os.cpu_count(), len(ends) // 2)  # videos end in waves, one for each core
+    return (sum(ends[-cores:]) - sum(ends[:cores])) / cores / (len(ends) - cores)

@@ -1,0 +1,210 @@
+import json
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+
+import tbrnet
+from tbrnet.extract.encoders import catalog, hub, warm_start
+from tbrnet.extract.encoders.base import normalise
+from tbrnet.extract.encoders.layers import ConvNorm
+from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig, Stage
+from tbrnet.extract.encoders.stinp import SpaceTime, Stinp, StinpConfig
+from tbrnet.extract.settings import Variant
+
+torch.manual_seed(0)
+PLAIN = (1 + 1e-5) ** 0.5  # undoes a fresh batch norm
+
+
+def scaling(layer, factor, tap=1):
+    """Make a one-channel convolution multiply by `factor`."""
+    conv, factor = (layer.conv, factor * PLAIN) if isinstance(layer, ConvNorm) else (layer, factor)
+    with torch.no_grad():
+        shape = conv.weight.zero_().shape
+        conv.weight[0, 0, min(tap, shape[2] - 1), shape[3] // 2, shape[4] // 2] = factor
+
+
+@pytest.mark.parametrize(
+    ("connection", "appearance", "motion"),
+    [  # a = 2 and m = 3, and the residual branch F multiplies by 10
+        ("multiply", 2 + 10 * (2 * 3), 3 + 30),  # equation 5
+        ("add", 2 + 10 * (2 + 3), 33),  # equation 2
+        ("direct-multiply", 6 + 60, 33),
+        ("direct-add", 5 + 50, 33),
+        ("multiply-to-motion", 22, 3 + 60),
+        ("add-to-motion", 22, 3 + 50),
+        ("multiply-both", 2 + 60, 3 + 60),
+        ("none", 22, 33),
+    ],
+)
+def test_the_connections_of_table_2(connection, appearance, motion):
+    stage = Stage(ResC3DConfig(widths=(1,) * 5, connection=connection), 1).eval()
+    for unit in stage.units.values():
+        scaling(unit.branch[0], 10)
+    one = torch.ones(1, 1, 2, 2, 2)
+    out = stage({"appearance": 2 * one, "motion": 3 * one})
+    assert [x.item() for x in out.values()] == pytest.approx([appearance, motion])
+
+
+def test_res_c3d_has_the_papers_shape():
+    with torch.device("meta"):
+        encoder = ResC3D(ResC3DConfig()).eval()
+        layers = encoder(torch.empty(12, 3, 8, 112, 112), torch.empty(12, 2, 8, 112, 112))
+    assert encoder.feature == ("appearance_fc6", "motion_fc7")
+    assert [layers[f"motion_{n}"].shape for n in ("conv5", "fc6", "fc7")] == [
+        (12, w) for w in (8192, 4096, 4096)
+    ]
+    assert sum(isinstance(layer, ConvNorm) for layer in encoder.modules()) == 16
+
+
+def test_seeded_weights_have_no_zero():
+    encoder = catalog.build("tiny", Variant())
+    assert all(x.all() for name, x in encoder.named_parameters() if "bias" not in name)
+
+
+def test_the_warm_start_recovers_a_known_kernel():
+    x, kernel, bias = torch.randn(20, 4, 1, 9, 9), torch.randn(5, 4, 1, 3, 3), torch.randn(5)
+    y = functional.conv3d(x, kernel, bias, padding=(0, 1, 1))
+    layer = (
+        ResC3D(ResC3DConfig(widths=(4, 5, 1, 1, 1), fc_width=1)).stages[1].units.motion.branch[0]
+    )
+    with torch.no_grad():
+        warm_start._set(
+            layer, *warm_start._ridge(*warm_start._sample(x, y, 1500, torch.Generator()))
+        )
+        for is_training in (False, True):  # batch norm holds the true statistics
+            assert (layer.train(is_training)(x) - y).norm() / y.norm() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [  # x = 1, 2, 3 over time; S doubles; T is ten times the frame before
+        ("S+T", [2, 4 + 10, 6 + 20]),  # equation 2
+        ("S+T(S)", [2, 4 + 20, 6 + 40]),  # equation 3
+        ("T(S)", [0, 20, 40]),  # equation 4
+    ],
+)
+def test_stinps_equations(form, expected):
+    layer = SpaceTime(1, 1, 1, form).eval()
+    scaling(layer.space, 2)
+    scaling(layer.time, 10, tap=0)
+    assert layer(torch.tensor([1.0, 2, 3]).view(1, 1, 3, 1, 1)).flatten().tolist() == pytest.approx(
+        expected
+    )
+
+
+@pytest.mark.parametrize(("depth", "version", "units"), [(18, 1, "all"), (50, 2, "second")])
+def test_stinp_starts_as_timms_resnet(tmp_path, monkeypatch, depth, version, units):
+    resnet = timm.create_model(f"resnet{depth}", num_classes=0, zero_init_last=False).eval()
+    save_file(resnet.state_dict(), tmp_path / "weights")
+    monkeypatch.setattr(hub, "weights_file", lambda _: tmp_path / "weights")
+    encoder = Stinp(StinpConfig(version=version, depths=str(depth), units=units, size=32)).eval()
+    encoder.load_imagenet()
+    rgb = torch.rand(1, 3, 5, 32, 32)
+    with torch.no_grad():
+        ours = encoder(rgb, torch.randn(1, 2, 14, 32, 32))["appearance_pool"][0]
+        theirs = resnet(normalise(rgb)[0].transpose(0, 1)).mean(dim=0)
+    assert (ours - theirs).norm() / theirs.norm() < 1e-5
+
+
+def test_stinp_with_two_depths_and_its_flow_stacks():
+    with torch.device("meta"):
+        encoder = Stinp(StinpConfig(depths="50,152", size=32)).eval()
+        layers = encoder(torch.empty(2, 3, 5, 32, 32), torch.empty(2, 2, 14, 32, 32))
+    assert [x.shape for x in layers.values()] == [(2, 2048)] * 2
+    assert (
+        sum(name.startswith("motion") for stage in encoder.stages[1:] for name in stage.units) == 50
+    )
+    flow = (torch.arange(28.0).view(14, 2).T / 100).view(1, 2, 14, 1, 1)
+    stacks = encoder.prepare(torch.zeros(1, 3, 5, 1, 1), flow)["motion"]
+    torch.testing.assert_close(stacks[0, :, 3, 0, 0], 2.5 * torch.tanh(torch.arange(6.0, 26) / 300))
+
+
+def test_a_timm_model_from_a_local_folder(shared_videos, tmp_path):
+    model = timm.create_model("test_resnet").eval()
+    timm.models._hub.save_for_hf(model, tmp_path / "model", safe_serialization=True)
+    name = f"timm:{tmp_path / 'model'}"
+    encoder, own = catalog.build(name, Variant()), model.pretrained_cfg
+    assert (encoder.sampling.size, encoder.sampling.crop_share) == (
+        own["input_size"][1],
+        own["crop_pct"],
+    )
+    rgb = torch.rand(2, 3, 1, *own["input_size"][1:])
+    theirs = model.forward_head(
+        model.forward_features(normalise(rgb[:, :, 0], own["mean"], own["std"])), True
+    )
+    torch.testing.assert_close(encoder(rgb, torch.empty(0))["appearance_pool"], theirs)
+    settings = {"variant": Variant(streams="both"), "reading": tbrnet.Reading(segments=1)}
+    tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder=name, **settings)
+    assert list(tbrnet.inspect(tmp_path / "s")["layers"]) == ["appearance_pool", "motion_pool"]
+
+
+def test_dinov2_reads_both_streams(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda n, **k: create(n, **k | {"pretrained": False, "depth": 1})
+    )
+    monkeypatch.setattr(hub, "text_of", lambda *_: "")
+    encoder = catalog.build("dinov2", Variant())
+    flows = encoder.sampling.flows
+    layers = encoder(torch.rand(2, 3, 1, 224, 224), torch.randn(2, 2, flows, 112, 112))
+    assert {name: x.shape for name, x in layers.items()} == {
+        "appearance_pool": (2, 768),
+        "motion_pool": (2, 768),
+    }
+
+
+@pytest.mark.parametrize("family", ["VideoMAE", "VJEPA2"])
+def test_transformers_video_models(shared_videos, tmp_path, family):
+    import transformers
+
+    small = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    small |= (
+        {"num_frames": 4}
+        if family == "VideoMAE"
+        else {"pred_hidden_size": 24, "pred_num_attention_heads": 2}
+    )
+    getattr(transformers, f"{family}Model")(
+        getattr(transformers, f"{family}Config")(**small)
+    ).save_pretrained(tmp_path / "m")
+    feeding = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
+    (tmp_path / "m/preprocessor_config.json").write_text(json.dumps(feeding))
+    (tmp_path / "m/README.md").write_text("This is v1.5, fine-tuned on the HMDB-51 data set.")
+    reading = tbrnet.Reading(segments=2)
+    tbrnet.extract_features(
+        shared_videos / "up", tmp_path / "s", encoder=f"hf:{tmp_path / 'm'}", reading=reading
+    )
+    facts = tbrnet.inspect(tmp_path / "s")
+    assert (facts["done"], facts["width"], facts["recipe"]["crop_share"]) == (6, 24, 0.8)
+    assert facts["trained"][0].endswith("fine-tuned on HMDB51")
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "expected"),
+    [
+        ("videomae-finetuned-ucf101-subset", "", ("UCF101",)),
+        ("model", "---\ndatasets:\n- hmdb51\n---\n", ("HMDB51",)),
+        ("model", "Trained on Kinetics-400. It transfers well to UCF101.", ()),
+    ],
+)
+def test_what_a_checkpoint_says_it_learned(tmp_path, name, card, expected):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "README.md").write_text(card)
+    assert hub.fine_tuned_on(str(tmp_path / name)) == expected
+
+
+def test_a_model_that_cannot_be_loaded():
+    with pytest.raises(tbrnet.UserError, match="Can't load the pretrained model no_such_net"):
+        catalog.build("timm:no_such_net", Variant())
+
+
+def test_an_encoder_must_give_a_row_for_each_segment(shared_videos, tmp_path):
+    class Wrong(tbrnet.Encoder):
+        def forward(self, rgb, flow):
+            return nn.Flatten(2)(rgb)
+
+    with pytest.raises(tbrnet.UserError, match=r"not \(segment, width\)"):
+        tbrnet.extract_features(shared_videos, tmp_path, encoder=Wrong())

@@ -1,0 +1,123 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tbrnet.extract.encoders import catalog
+from tbrnet.extract.encoders.base import seed_weights
+from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig
+from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
+from tbrnet.extract.fast.int8 import Int8Conv, is_native
+from tbrnet.extract.fast.winograd import WinogradConv, WinogradFunction
+from tbrnet.extract.inference import CPU, Inference, as_input, blank_segment
+from tbrnet.extract.settings import CONNECTIONS, Variant
+
+has_gpu = torch.cuda.is_available() or os.environ.get("TBRNET_REQUIRE_GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not has_gpu, reason="no GPU"))]
+
+
+def error(ours, theirs):
+    return float((ours - theirs).detach().norm() / theirs.detach().norm())
+
+
+def unsettled(encoder):
+    """Give every batch norm, gate and shortcut values that would show a wrong fold."""
+    seed_weights(encoder, 1)
+    random = torch.Generator().manual_seed(0)
+    for name, x in encoder.state_dict().items():
+        if ("norm" in name or "value" in name) and x.is_floating_point():
+            x.uniform_(
+                *((-0.2, 0.2) if name.endswith(("bias", "mean")) else (0.5, 1)), generator=random
+            )
+    return encoder.eval()
+
+
+def compare(encoder, segments=4, device="cpu", **settings):
+    random = np.random.default_rng(0)
+    rgb, flow = (
+        random.integers(low, high, (segments, *x.shape[1:])).astype(x.dtype)
+        for x, low, high in zip(blank_segment(encoder.sampling), (0, -30), (256, 30), strict=True)
+    )
+    before = encoder.weights_hash()
+    inference = Inference(
+        encoder, encoder.sampling, torch.device(device), all_layers=True, **settings
+    )
+    fast = inference.layers(rgb, flow)
+    with torch.no_grad():
+        plain = encoder(*as_input(rgb, flow))
+    assert fast.keys() == plain.keys() and encoder.weights_hash() == before
+    return max(error(fast[name], plain[name]) for name in plain), inference
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_full_size_fast_path_equals_the_model(device):
+    worst, inference = compare(catalog.build("random", Variant()), 1, device)
+    assert worst < 1e-4
+    assert sum(isinstance(x, WinogradConv) for x in inference.network.modules()) == 14 * (
+        device == "cpu"
+    )
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{"connection": c} for c in CONNECTIONS] + [{"shortcuts": False}, {"streams": "motion"}],
+)
+def test_every_variant_equals_the_model(variant):
+    config = ResC3DConfig(widths=(64, 64, 72, 64, 64), fc_width=16, size=20, **variant)
+    assert compare(unsettled(ResC3D(config)))[0] < 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("version", "depths", "units"), [(1, "18", "all"), (2, "50", "second")])
+def test_stinp_equals_the_model(device, version, depths, units):
+    config = StinpConfig(version=version, depths=depths, units=units, size=40)
+    assert compare(unsettled(Stinp(config)), device=device)[0] < 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])
+def test_half_precisions_stay_close(device, precision, bound):
+    assert (
+        1e-5 < compare(catalog.build("tiny", Variant()), 1, device, precision=precision)[0] < bound
+    )
+
+
+@pytest.mark.parametrize(("frames", "taps"), [(8, 3), (4, 3), (2, 3), (1, 3), (5, 1)])
+def test_winograds_gradients_equal_torchs(frames, taps):
+    torch.manual_seed(0)
+    x = torch.randn(9, 8, frames, 21, 18, requires_grad=True)
+    kernel = torch.randn(6, 8, taps, 3, 3, requires_grad=True)
+    ours, theirs = WinogradFunction.apply(x, kernel), functional.conv3d(x, kernel, padding="same")
+    upstream = torch.randn_like(theirs)
+    pairs = [[y, *torch.autograd.grad(y, [x, kernel], upstream)] for y in (ours, theirs)]
+    assert max(map(error, *pairs)) < 1e-5
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_int8_is_the_same_sum_with_and_without_onednn(stride):
+    torch.manual_seed(0)
+    x, kernel, bias = (
+        torch.rand(2, 32, 4, 9, 9) * 5 - 1,
+        torch.randn(16, 32, 3, 3, 3),
+        torch.randn(16),
+    )
+    native, emulated = (
+        Int8Conv(kernel, bias, stride, (-1, 4), n)(x) for n in (is_native(CPU), False)
+    )
+    assert error(native, emulated) < 1e-5
+    assert 1e-4 < error(native, functional.conv3d(x, kernel, bias, (1, stride, stride), 1)) < 0.03
+
+
+def test_a_batch_shrinks_when_memory_runs_out(monkeypatch):
+    encoder, real = catalog.build("tiny", Variant()), Inference._forward
+
+    def limited(self, rgb, flow):
+        if len(rgb) > 3:
+            raise torch.OutOfMemoryError
+        return real(self, rgb, flow)
+
+    monkeypatch.setattr(Inference, "_forward", limited)
+    worst, inference = compare(encoder, 8)
+    assert worst < 1e-4 and inference.batch_segments == 3

@@ -1,0 +1,171 @@
+import shutil
+import threading
+import time
+
+import kills
+import numpy as np
+import pytest
+import torch
+from distributed import LocalCluster
+from synthetic import moving_square, write_video
+
+import tbrnet
+from tbrnet import Extraction, Hardware, Reading
+from tbrnet.extract import job, sourcing
+from tbrnet.extract.encoders import catalog
+from tbrnet.extract.encoders.base import seed_weights
+from tbrnet.extract.video.readers import Readers
+from tbrnet.features.dataset import identity
+from tbrnet.features.store.store import Store
+
+TINY = {"encoder": "tiny", "reading": Reading(segments=4)}
+
+
+def features(path, array="features"):
+    store = Store(path)
+    rows = [row for _, row in sorted(store.rows().items())]
+    return store.read(array, rows)
+
+
+@pytest.fixture
+def filled(shared_out, videos, tmp_path):
+    store = shutil.copytree(shared_out / "features.zarr", tmp_path / "s")
+    assert tbrnet.extract_features(videos, store).added == 0
+    return store
+
+
+def test_a_call_with_nothing_to_do_reads_no_video(filled, videos, monkeypatch):
+    monkeypatch.setattr(identity, "file_hash", None)
+    monkeypatch.setattr(Readers, "read", None)
+    assert tbrnet.extract_features(videos, filled).kept == 18
+
+
+def test_the_store_follows_the_files(filled, videos, tmp_path):
+    (videos / "up/take0_up.mp4").rename(videos / "left/moved.mp4")
+    (videos / "up/take1_up.mp4").unlink()
+    write_video(videos / "up/take2_up.mp4", moving_square("bounce", 5, 9))
+    assert tbrnet.extract_features(videos, filled).added == 1
+    facts = tbrnet.inspect(filled)
+    assert (facts["absent"], facts["classes"]) == (1, {"left": 7, "right": 6, "up": 4})
+    tbrnet.extract_features(videos, tmp_path / "fresh", **TINY, hardware=Hardware(workers=1))
+    assert (features(filled) == features(tmp_path / "fresh")).all()
+
+
+@pytest.mark.parametrize(
+    ("words", "difference"),
+    [
+        (("--encoder", "random"), "encoder is tiny in the store and random here"),
+        (("--segments", 5), "segments is 4 in the store and 5 here"),
+        (("--precision", "int8"), "precision is float32"),
+        (("--no-shortcuts",), "shortcuts is True"),
+        (("--region", "0,0,.5,1"), "region is None"),
+    ],
+)
+def test_other_settings_are_refused_by_name(cli, shared_out, shared_videos, words, difference):
+    assert (
+        difference
+        in cli("extract", shared_videos, shared_out / "features.zarr", *words, status=1).stderr
+    )
+
+
+def test_views_and_layers_leave_the_feature_as_it_is(shared_videos, shared_out, tmp_path):
+    tbrnet.extract_features(
+        shared_videos, tmp_path / "s", **TINY, extraction=Extraction(views=2, all_layers=True)
+    )
+    plain, views = features(shared_out / "features.zarr"), features(tmp_path / "s", "views")
+    np.testing.assert_allclose(features(tmp_path / "s"), plain, atol=1e-2, rtol=2e-3)
+    assert views.shape == (18, 2, 4, 128) and not np.allclose(views[:, 0], plain, atol=0.1)
+    sweep = {"layers": ["appearance+motion", "appearance_conv5+motion_fc6"], "epochs": [1]}
+    run = tbrnet.ablate(
+        tmp_path / "s", tmp_path / "run", sweep=sweep, protocol=tbrnet.Protocol(split=1)
+    )
+    assert [row.settings.get("views") for row in run.manifest.rows] == [2, 0, None, None]
+
+
+def test_int8_is_calibrated_once(videos, shared_out, tmp_path):
+    (videos / "up").rename(tmp_path / "up")
+    tbrnet.extract_features(videos, tmp_path / "s", **TINY, extraction=Extraction(precision="int8"))
+    header = Store(tmp_path / "s").header
+    (tmp_path / "up").rename(videos / "up")
+    assert tbrnet.extract_features(videos, tmp_path / "s").added == 6
+    assert Store(tmp_path / "s").header == header and len(header.calibrated_on) == 12
+    ours, exact = (
+        torch.tensor(features(p)).float().flatten(0, 1)
+        for p in (tmp_path / "s", shared_out / "features.zarr")
+    )
+    assert (
+        0.9 < torch.cosine_similarity(ours - ours.mean(0), exact - exact.mean(0)).mean() < 0.99999
+    )
+
+
+def test_a_value_that_overflows_fails_its_video(shared_videos, tmp_path):
+    class Loud(tbrnet.Encoder):
+        sampling = tbrnet.Sampling(segments=1, size=16, flow=None)
+
+        def forward(self, rgb, flow):
+            return rgb.mean(dim=(2, 3, 4)) * 1e6
+
+    failed = tbrnet.extract_features(shared_videos / "up", tmp_path, encoder=Loud()).failed
+    assert len(failed) == 6 and "overflows" in failed["take0_up.mp4"]
+
+
+def test_the_warm_start_stays_with_its_store_until_outgrown(videos, tmp_path, monkeypatch):
+    monkeypatch.setitem(catalog.TRAINABLE, "res-c3d", catalog.TRAINABLE["tiny"])
+    monkeypatch.setattr(sourcing, "weights_file", lambda _: None)
+    monkeypatch.setattr(
+        sourcing, "warm_start", lambda net, rgb, *_: seed_weights(net, int(rgb.sum()))
+    )
+    monkeypatch.setattr(job, "OUTGROWN", 3)
+    store, reading = tmp_path / "s", Reading(segments=1)
+    tbrnet.extract_features(videos / "up", store, reading=reading)
+    first = Store(store).header
+    assert tbrnet.inspect(store / "encoder", verify=True)["weights"] == first.recipe["weights"]
+    with pytest.raises(tbrnet.UserError, match=r"--refit.*--keep-fit"):
+        tbrnet.extract_features(videos, store)
+    assert tbrnet.extract_features(videos, store, extraction=Extraction(keep_fit=True)).added == 12
+    assert Store(store).header.fingerprint == first.fingerprint
+    assert tbrnet.extract_features(videos, store, extraction=Extraction(refit=True)).added == 18
+    assert len(Store(store).header.fitted_on) == 18
+    assert Store(store).header.fingerprint != first.fingerprint
+
+
+def test_random_kills_end_with_the_same_store(shared_videos, tmp_path):
+    assert kills.survive(shared_videos, tmp_path, kills=3) == 3
+
+
+def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out, tmp_path):
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **local
+    ) as cluster:
+        victim, killed = next(iter(cluster.workers.values())).process.process, []
+
+        def kill_midway():
+            deadline = time.monotonic() + 120
+            while len(list(tmp_path.glob("s/features/c.*"))) < 4 and time.monotonic() < deadline:
+                time.sleep(0.005)
+            killed.append(len(list(tmp_path.glob("s/features/c.*"))))
+            victim.kill()
+
+        threading.Thread(target=kill_midway, daemon=True).start()
+        address = cluster.scheduler_address
+        tbrnet.extract_features(
+            shared_videos, tmp_path / "s", **TINY, extraction=Extraction(scheduler=address)
+        )
+        assert 4 <= killed[0] < 18
+        assert (features(tmp_path / "s") == features(shared_out / "features.zarr")).all()
+
+        settings = {
+            "sweep": {"hidden": [4, 8], "preset": "tiny"},
+            "protocol": tbrnet.Protocol(split=1),
+        }
+        for name, scheduler in (("here", None), ("there", address)):
+            running = tbrnet.Running(seeds=2, scheduler=scheduler)
+            tbrnet.ablate(tmp_path / "s", tmp_path / name, running=running, **settings)
+    assert (tmp_path / "here/predictions.csv").read_text() == (
+        tmp_path / "there/predictions.csv"
+    ).read_text()

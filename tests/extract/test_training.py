@@ -1,0 +1,201 @@
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from synthetic import write_videos
+
+import tbrnet
+from tbrnet import EncoderTraining, LeakError, Protocol, Reading
+from tbrnet.extract.encoders import catalog
+from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
+from tbrnet.extract.training.checkpoint import Checkpoint
+
+TINY = EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8)
+BY_TAKE = Protocol(group_by=r"take\d", folds=3)
+DECODER = {"training": tbrnet.DecoderTraining(decoder="linear"), "running": tbrnet.Running(seeds=1)}
+
+
+def train(videos, folder, protocol=BY_TAKE, encoder=None, **changes):
+    settings = {"training": replace(TINY, **changes), "reading": Reading(segments=2)}
+    return tbrnet.train_encoder(videos, folder, encoder=encoder, protocol=protocol, **settings)
+
+
+def weights(folder):
+    return load_file(folder / "weights.safetensors")
+
+
+@pytest.fixture(scope="module")
+def trained(shared_videos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    train(shared_videos, folder)
+    return folder
+
+
+def test_training_learns_and_the_folder_is_a_run(cli, shared_videos, tmp_path):
+    run = train(shared_videos, tmp_path, Protocol(folds=3), epochs=12)
+    cell = run.cell(run.manifest.rows[0], run.manifest.splits[0], 0)
+    assert cell.curves["train_loss"][-1] < 0.85 * cell.curves["train_loss"][0]
+    rows = tbrnet.read_csv(tmp_path / "results.csv")
+    assert [row["decoder"] for row in rows] == ["fused", "appearance", "motion"]
+    assert tbrnet.inspect(tmp_path)["training"]["recipe"]["epochs"] == 12
+    assert "fused" in cli("report", tmp_path).stdout
+
+
+def test_a_killed_training_resumes_to_the_same_weights(
+    trained, shared_videos, tmp_path, monkeypatch
+):
+    real = Checkpoint.save
+
+    def save_then_die(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoint, "save", save_then_die)
+        train(shared_videos, tmp_path)
+    with pytest.raises(tbrnet.UserError, match="--overwrite"):
+        train(shared_videos, tmp_path, epochs=3)
+    saves = []
+    monkeypatch.setattr(Checkpoint, "save", lambda *_: saves.append(1))
+    train(shared_videos, tmp_path)
+    assert len(saves) == 1
+    torch.testing.assert_close(weights(tmp_path), weights(trained), rtol=0, atol=0)
+
+
+def test_the_cache_changes_no_result_and_keeps_its_limit(trained, shared_videos, tmp_path):
+    train(shared_videos, tmp_path / "e", cache=tmp_path, cache_limit=0.001)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("clip-*")) <= 1e6
+    torch.testing.assert_close(weights(tmp_path / "e"), weights(trained), rtol=0, atol=0)
+
+
+def test_nan_stops_with_the_last_good_weights(shared_videos, tmp_path):
+    with pytest.raises(tbrnet.UserError, match=r"NaN.*--learning-rate"):
+        train(shared_videos, tmp_path, learning_rate=1e12)
+    assert all(x.isfinite().all() for x in weights(tmp_path).values())
+
+
+WORKER = """
+import sys, torch.distributed, tbrnet
+rank, rendezvous, videos, folder, init = sys.argv[1:]
+torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=int(rank), world_size=2)
+training = tbrnet.EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8, init=init,
+                                  learning_rate=1e-4)
+tbrnet.train_encoder(videos, folder, training=training, hardware=tbrnet.Hardware(device="cpu"))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_processes_and_accumulation_equal_one(trained, shared_videos, tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    arguments = [tmp_path / "rendezvous", shared_videos, tmp_path / "two", trained]
+    workers = [
+        subprocess.Popen([sys.executable, "-P", "-c", WORKER, r, *arguments], env=environment)
+        for r in "01"
+    ]
+    assert [worker.wait(200) for worker in workers] == [0, 0]
+    for name, accumulate in (("one", 1), ("pieces", 3)):
+        train(
+            shared_videos,
+            tmp_path / name,
+            Protocol(),
+            init=trained,
+            accumulate=accumulate,
+            learning_rate=1e-4,
+        )
+    start, one, *others = (
+        torch.cat([x.flatten() for x in weights(folder).values()])
+        for folder in (trained, tmp_path / "one", tmp_path / "two", tmp_path / "pieces")
+    )
+    assert all((other - one).norm() < 0.02 * (one - start).norm() for other in others)
+
+
+def test_frozen_stages_stay_as_they_were(trained, shared_videos, tmp_path):
+    train(shared_videos, tmp_path, init=trained, frozen_stages=3)
+    changed = {
+        n.split(".")[1]
+        for n, x in weights(tmp_path).items()
+        if "stages" in n and not x.equal(weights(trained)[n])
+    }
+    assert changed == {"3", "4"}
+
+
+def test_the_decoder_takes_the_encoders_split_and_no_other(trained, videos, tmp_path):
+    for path in list(videos.rglob("*.mp4")):  # nothing is known by name any more
+        path.rename(path.with_name(f"{hash(path.name)}.mp4"))
+    tbrnet.extract_features(videos, tmp_path / "s", encoder=trained)
+    (ours,) = tbrnet.train_decoder(tmp_path / "s", tmp_path / "run", **DECODER).manifest.splits
+    (theirs,) = tbrnet.Run(trained).manifest.splits
+    assert (ours.n_train, ours.n_val, len(ours.videos)) == (theirs.n_train, theirs.n_val, 6)
+    tbrnet.export_features(tmp_path / "s", tmp_path / "x.h5")
+    tbrnet.import_features(tmp_path / "x.h5", tmp_path / "imported")
+    for store in ("s", "imported"):
+        with pytest.raises(LeakError, match="used to train"):
+            tbrnet.train_decoder(
+                tmp_path / store, tmp_path / "r", protocol=Protocol(folds=2), **DECODER
+            )
+
+
+@pytest.mark.parametrize("link", ["init", "teacher"])
+def test_the_guard_follows_a_chain(trained, shared_videos, tmp_path, link):
+    with pytest.raises(LeakError, match="split 2"):
+        train(shared_videos, tmp_path / "leaky", replace(BY_TAKE, split=2), **{link: trained})
+
+    others = write_videos(
+        tmp_path / "others", 3, ("up", "bounce"), 7, frames=8, height=60, width=80
+    )
+    train(others, tmp_path / "second", Protocol(final=True), epochs=1, **{link: trained})
+    shutil.rmtree(others)
+    tbrnet.extract_features(shared_videos, tmp_path / "s", encoder=tmp_path / "second")
+    with pytest.raises(LeakError, match="Score --split 1"):
+        tbrnet.train_decoder(
+            tmp_path / "s", tmp_path / "r", protocol=replace(BY_TAKE, split=2), **DECODER
+        )
+
+
+def test_distillation_needs_no_label(shared_videos, shared_out, tmp_path):
+    run = train(
+        shared_videos / "up",
+        tmp_path,
+        Protocol(),
+        teacher=shared_out / "features.zarr",
+        epochs=8,
+        patience=0,
+    )
+    losses = run.cell(run.manifest.rows[0], run.manifest.splits[0], 0).curves["train_loss"]
+    assert losses[-1] < 0.9 * losses[0]
+    assert tbrnet.inspect(tmp_path)["trained"][0].endswith("all its videos")
+
+
+@pytest.mark.parametrize("name", ["stinp-2", "tiny"])
+def test_the_paper_presets(shared_videos, tmp_path, monkeypatch, name):
+    monkeypatch.setitem(
+        catalog.TRAINABLE, "stinp-2", (Stinp, StinpConfig(version=2, depths="18", size=32))
+    )
+    run = train(
+        shared_videos, tmp_path / "e", encoder=name, preset="paper", init="none", epochs=1, draws=1
+    )
+    streams = ["spatial", "temporal"] if name != "tiny" else ["appearance", "motion"]
+    assert [row.name for row in run.manifest.rows] == ["fused", *streams]
+    recipe = run.manifest.rows[0].settings
+    assert (recipe["optimiser"], recipe["learning_rate"], recipe["dropout"]) == ("sgd", 0.01, 0.8)
+    gates = [x for key, x in weights(tmp_path / "e").items() if "gates" in key]
+    assert len(gates) == 4 and all((x == 1).all() for x in gates)
+    assert (
+        tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder=tmp_path / "e").added
+        == 6
+    )
+
+
+def test_damaged_weights_are_refused(trained, shared_videos, tmp_path):
+    file = shutil.copytree(trained, tmp_path / "e") / "weights.safetensors"
+    data = file.read_bytes()
+    file.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    assert tbrnet.inspect(file.parent, verify=True)["damaged"] == [file.name]
+    with pytest.raises(tbrnet.UserError, match="damaged"):
+        tbrnet.extract_features(shared_videos, tmp_path / "s", encoder=file.parent)

@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tbrnet import LeakError, Protocol, UserError
+from tbrnet.features.dataset.leaks import Exposure
+from tbrnet.features.dataset.plan import make_plan
+from tbrnet.features.dataset.video import Video
+
+
+def video(name, **fields):
+    return Video(**{"name": name, "label": name.split("/")[0], "content": name} | fields)
+
+
+def people(count=5):
+    return [video(f"{c}/p{p}_{take}.mp4") for c in "ab" for p in range(count) for take in (1, 2)]
+
+
+def names(plan, part):
+    return {plan.videos[index].name for index in part}
+
+
+BY_PERSON = Protocol(group_by=r"^p\d+")
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9)), max_size=40), st.integers(2, 5)
+)
+def test_no_group_crosses_a_split(extra, folds):
+    rows = [(label, group) for label in "abc" for group in range(5)] + extra
+    videos = [video(f"{label}/{i}", group=f"g{group}") for i, (label, group) in enumerate(rows)]
+    plan = make_plan(videos, Protocol(folds=folds))
+    for split in plan.splits:
+        parts = [{plan.videos[i].group for i in p} for p in (split.train, split.val, split.test)]
+        assert sum(map(len, parts)) == len({v.group for v in videos})
+        assert set(plan.labels[split.train]) == {0, 1, 2}
+    assert sorted(i for split in plan.splits for i in split.test) == list(range(len(videos)))
+
+
+def test_each_person_is_left_out_once():
+    plan = make_plan(people(), replace(BY_PERSON, folds=5))
+    assert [{n[2:4] for n in names(plan, s.test)} for s in plan.splits] == [
+        {f"p{p}"} for p in range(5)
+    ]
+
+
+@pytest.mark.parametrize(
+    "twins",
+    [
+        [video("a/v_Run_g01_c01.avi"), video("a/v_Run_g01_c02.mp4")],
+        [video("a/My_film_a_f_cm_np1_fr_med_0.avi"), video("a/My_film_a_u_nm_np2_le_goo_11.avi")],
+        [video("a/x.mp4", content="same"), video("a/y.mp4", content="same")],
+        [video(f"a/x.mp4#{t}-", content="same", start=t) for t in (1, 2)],
+        [video("a/ann/1.mp4", subfolder="ann"), video("b/Ann/2.mp4", subfolder="Ann")],
+    ],
+)
+def test_groups_that_need_no_asking(twins):
+    plan = make_plan(people() + twins, Protocol())
+    assert len({plan.groups[plan.videos.index(twin)] for twin in twins}) == 1
+    assert plan.groups.max() == len(people())
+
+
+def test_ucf101_lists(tmp_path):
+    videos = [video(f"{c}/v_{c}_g0{g}_c01.mp4") for c in ("Run", "HandStand") for g in range(1, 5)]
+    lines = [f"{v.name.replace('HandStand/', 'Handstand/')[:-4]}.avi" for v in videos]
+    tested = [line for line in lines if "g01" in line]
+    (tmp_path / "testlist01.txt").write_bytes(
+        "\r\n".join([*tested, "Run/v_Run_g09_c01.avi"]).encode()
+    )
+    (tmp_path / "trainlist01.txt").write_text(
+        "".join(f"{x} 7\r\n" for x in lines if x not in tested)
+    )
+    plan = make_plan(videos, Protocol(splits=tmp_path))
+    assert names(plan, plan.splits[0].test) == {v.name for v in videos if "g01" in v.name}
+    assert plan.classes == ["HandStand", "Run"] and plan.data_set == ""
+    assert "8 listed videos are here and 1 are not" in plan.notes[0]
+
+
+def test_hmdb51_tag_0_is_not_training(tmp_path):
+    for label in "ab":
+        lines = (f"-(x){tag}{take}.avi {tag} \n" for tag in "012" for take in "xy")
+        (tmp_path / f"{label}_test_split1.txt").write_text("".join(lines))
+    videos = [video(f"{c}/-(x){tag}{take}.avi") for c in "ab" for tag in "012" for take in "xy"]
+    plan = make_plan(videos, Protocol(splits=tmp_path))
+    (split,) = plan.splits
+    assert {name[6] for name in names(plan, [*split.train, *split.val])} == {"1"}
+    assert {name[6] for name in names(plan, split.test)} == {"2"}
+
+
+def given_parts():
+    return [replace(v, part="test" if "p0" in v.name else "train") for v in people()]
+
+
+def test_a_copy_of_a_test_video_is_dropped_from_training():
+    plan = make_plan(
+        [*given_parts(), video("a/copy", content="a/p0_1.mp4", part="train")], Protocol()
+    )
+    (split,) = plan.splits
+    assert split.copies == 1 and "a/copy" not in names(plan, [*split.train, *split.val])
+
+
+def test_a_given_split_that_cuts_a_group_is_refused():
+    with pytest.raises(LeakError, match="trained on too"):
+        make_plan([*given_parts(), video("a/p0_3.mp4", part="train")], BY_PERSON)
+
+
+def test_classes_that_cannot_be_scored():
+    with pytest.raises(UserError, match="no training video of 'c'"):
+        make_plan([*given_parts(), video("c/x", part="test")], Protocol())
+    with pytest.raises(UserError, match="'c' are one group"):
+        make_plan([*people(), video("c/p1_1"), video("c/p1_2")], BY_PERSON)
+    plan = make_plan([*given_parts(), video("c/x", part="train")], Protocol())
+    assert "c/x" in names(plan, plan.splits[0].train)
+    assert any("no test video of c" in note for note in plan.notes)
+
+
+def test_a_failed_video_does_not_move_the_folds():
+    videos = people()
+    whole = make_plan(videos, BY_PERSON)
+    videos[0] = replace(videos[0], status="failed")
+    plan = make_plan(videos, BY_PERSON)
+    for before, after in zip(whole.splits, plan.splits, strict=True):
+        assert names(plan, after.test) == names(whole, before.test) - {videos[0].name}
+        assert after.failed == 1
+
+
+def test_look_alikes_ask_for_groups():
+    random = np.random.default_rng(0)
+    scenes = {v.name[:4]: random.integers(0, 256, 192, np.uint8) for v in people()}
+
+    def looks(videos):
+        return np.array([scenes[v.name[:4]] for v in videos])
+
+    with pytest.raises(LeakError, match=r"a/p0_1\.mp4 and a/p0_2\.mp4.*\n.*--group-by"):
+        make_plan(people(), Protocol(), looks=looks)
+    assert make_plan(people(), Protocol(ungrouped=True), looks=looks).splits
+    fixed_camera = make_plan(people(), Protocol(), looks=lambda v: looks(v[:1] * len(v)))
+    assert "does not cover new people" in fixed_camera.notes[-1]
+
+
+def test_shared_group_names_can_be_told_apart():
+    past = [Exposure(source="other", split=1, train=["group:p1", "file:elsewhere"])]
+    with pytest.raises(LeakError, match="--group-prefix"):
+        make_plan(people(), BY_PERSON, past)
+    assert len(make_plan(people(), replace(BY_PERSON, group_prefix="lab"), past).splits) == 5
+
+
+def test_a_checkpoint_tuned_on_ucf101_cannot_score_it():
+    videos = [video(f"{c}/v_{c}_g0{g}_c01.mp4") for c in "ab" for g in range(5)]
+    past = [Exposure(source="hf:x", data_set="UCF101")]
+    with pytest.raises(LeakError, match="fine-tuned on UCF101"):
+        make_plan(videos, Protocol(), past)
+    assert make_plan(people(), Protocol(), past).splits

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
+
+import tbrnet
+from tbrnet.extract import sourcing
+from tbrnet.extract.settings import Variant
+from tbrnet.features.store.store import Store
+from tbrnet.features.store.writer import Writer
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "ACCESS_KEY_ID": "made-up",
+        "SECRET_ACCESS_KEY": "made-up",
+        "DEFAULT_REGION": "eu-west-1",
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3fs.S3FileSystem().mkdir("features")
+    yield "s3://features"
+    server.stop()
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+def test_every_command_takes_a_store_on_s3(cli, bucket, shared_videos, shared_out, tmp_path):
+    store, local = f"{bucket}/clips.zarr", Store(shared_out / "features.zarr")
+    assert (
+        "18 videos added"
+        in cli("extract", shared_videos, store, "--encoder", "tiny", "--segments", 4).stdout
+    )
+    assert "18 kept" in cli("extract", shared_videos, store).stdout
+    assert (Store(store).read("features", range(18)) == local.read("features", range(18))).all()
+    cli("inspect", store, "--verify")
+    cli("train-decoder", store, tmp_path / "run", "--preset", "tiny", "--split", 1, "--seeds", 1)
+    cli("predict", tmp_path / "run", shared_videos / "up/take0_up.mp4")
+    cli("export", store, tmp_path / "x.h5")
+    assert "18 videos added" in cli("import", tmp_path / "x.h5", f"{bucket}/back.zarr").stdout
+
+    with Writer.open(store) as writer:
+        assert "Another process" in cli("extract", shared_videos, store, status=1).stderr
+        sourcing.keep_with(writer, tiny := sourcing.obtain("tiny", Variant()))
+    assert sourcing.reopen(local.header.recipe, f"{store}/encoder").weights == tiny.weights
+    with pytest.raises(tbrnet.UserError, match="not a tbrnet store"):
+        tbrnet.inspect(f"{bucket}/nothing")

@@ -1,0 +1,131 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from synthetic import moving_square, write_video
+
+import tbrnet
+from tbrnet.features.store.store import Store
+
+QUICK = ("--preset", "tiny", "--segments", 2, "--seeds", 1, "--folds", 2)
+
+
+def test_run_learns_motion_and_leaves_its_files(shared_out):
+    rows = tbrnet.read_csv(shared_out / "run/results.csv")
+    assert [row["decoder"] for row in rows] == ["bilstm-attention-shortcut", "linear"]
+    assert all(float(row["top1"]) > 80 for row in rows)
+    assert sum(int(rows[0][f"n_{part}"]) for part in ("train", "val", "test")) == 18
+    assert "Confusion matrix" in (shared_out / "report.html").read_text()
+
+
+def test_a_bad_video_is_named_counted_and_sets_the_status(cli, videos, tmp_path):
+    (videos / "up/notes.mp4").write_text("not a video at all")
+    for _ in range(2):
+        result = cli("run", videos, tmp_path / "out", *QUICK, status=1)
+        assert "up/notes.mp4: it is not a video" in result.stderr
+        assert "failed videos" in result.stdout
+    assert tbrnet.inspect(tmp_path / "out/features.zarr")["done"] == 18
+
+
+def test_classes_are_checked_before_any_extraction(cli, videos, tmp_path):
+    write_video(videos / "alone/only.mp4", moving_square("up", 0, 4))
+    assert "'alone'" in cli("run", videos, tmp_path / "out", *QUICK, status=1).stderr
+    assert not (tmp_path / "out/features.zarr/features").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("--folds", 1),
+        ("--decoder", "gru"),
+        ("--encoder", "vgg"),
+        ("--region", "1,2"),
+        ("--init", "none"),
+    ],
+)
+def test_a_wrong_call_has_status_2(cli, shared_videos, tmp_path, words):
+    assert (
+        words[0].strip("-") in cli("run", shared_videos, tmp_path, *words, status=2).stderr.lower()
+    )
+
+
+def test_run_keeps_somebody_elses_report(cli, shared_videos, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    cli("run", shared_videos, tmp_path, *QUICK, status=1)
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_predict_agrees_with_the_run_without_its_store(cli, shared_out, shared_videos, tmp_path):
+    run = shutil.copytree(shared_out / "run", tmp_path / "elsewhere")
+    for decoder, words in (("bilstm-attention-shortcut", ()), ("linear", ("--decoder", "linear"))):
+        rows = [r for r in tbrnet.read_csv(run / "predictions.csv") if r["decoder"] == decoder]
+        paths = [shared_videos / row["video"] for row in rows]
+        answers = json.loads(cli("predict", run, *paths, "--json", *words).stdout)
+        assert [set(answer) for answer in answers] == [{"video", "label", "scores"}] * len(rows)
+        for row, answer in zip(rows, answers, strict=True):
+            assert answer["label"] == row["predicted"]
+            assert answer["scores"][row["predicted"]] == pytest.approx(
+                float(row["probability"]), abs=2e-4
+            )
+
+
+def test_predict_goes_on_after_a_bad_video(cli, shared_out, shared_videos, tmp_path):
+    paths = tmp_path / "gone.mp4", shared_videos / "up/take0_up.mp4"
+    result = cli("predict", shared_out / "run", *paths, status=1)
+    assert "gone.mp4: the file is missing" in result.stderr
+    assert "take0_up.mp4: up" in result.stdout
+
+
+def test_the_timeline_finds_where_the_action_changes(shared_out, tmp_path):
+    motions = ["left"] * 3 + ["up"] * 3
+    frames = [f for i, m in enumerate(motions) for f in moving_square(m, [9, i], 16, 60, 80)]
+    video = write_video(tmp_path / "$x^$.mp4", frames)
+    (answer,) = tbrnet.predict(
+        shared_out / "run", video, timeline=True, out=tmp_path, decoder="linear"
+    )
+    rows = tbrnet.read_csv(tmp_path / "$x^$.timeline.csv")
+    assert list(rows[0]) == ["start", "end", "label", "score"]
+    assert (answer.intervals[0].start, answer.intervals[-1].end) == (0, pytest.approx(96 / 25))
+    right = [
+        part.label == motions[int(t * 25 / 16)]
+        for t in np.arange(96) / 25 + 0.02
+        for part in answer.intervals
+        if part.start <= t < part.end
+    ]
+    assert len(right) == 96 and np.mean(right) > 0.7
+    assert answer.files[1].read_bytes().startswith(b"\x89PNG")
+
+
+def test_pictures_replace_only_our_own(shared_out, shared_videos, tmp_path):
+    video = shared_videos / "up/take0_up.mp4"
+    for _ in range(2):
+        (answer,) = tbrnet.predict(shared_out / "run", video, saliency=True, out=tmp_path)
+    assert answer.files[0].read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "take0_up.timeline.csv").write_text("start,end,label,score\n")
+    with pytest.raises(tbrnet.UserError, match="did not make it"):
+        tbrnet.predict(shared_out / "run", video, timeline=True, out=tmp_path)
+
+
+def test_the_whole_protocol_trains_an_encoder_for_each_split(cli, shared_videos, tmp_path):
+    out = tmp_path / "out"
+    call = ("run", shared_videos, out, *QUICK, "--train-encoder", "--encoder-epochs")
+    cli(*call, 1)
+    stores = [Store(out / f"split-{number}/features.zarr").header for number in (1, 2)]
+    assert [header.exposures[0].split for header in stores] == [1, 2]
+    assert stores[0].fingerprint != stores[1].fingerprint
+    predicted = tbrnet.read_csv(out / "run/predictions.csv")
+    assert len({row["video"] for row in predicted}) == 18
+
+    written = {p: p.stat().st_mtime_ns for p in out.rglob("*.safetensors")}
+    cli(*call, 1)
+    assert written == {p: p.stat().st_mtime_ns for p in out.rglob("*.safetensors")}
+    assert "--overwrite" in cli(*call, 2, status=1).stderr
+    cli(*call, 2, "--overwrite")
+    assert Store(out / "split-1/features.zarr").header.fingerprint != stores[0].fingerprint
+
+    video, moved = shared_videos / "up/take0_up.mp4", tmp_path / "moved"
+    before = cli("predict", out / "run", video, "--json").stdout
+    (out / "split-2/encoder").rename(moved)
+    assert "--encoder" in cli("predict", out / "run", video, status=1).stderr
+    assert cli("predict", out / "run", video, "--json", "--encoder", moved).stdout == before
