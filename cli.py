@@ -164,8 +164,10 @@ def main() -> None:
 def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: Any) -> None:
     """Extract, train a decoder and write a report, all into OUT."""
     encoder_training = take(EncoderTraining, given, ENCODER_NAMES)
-    if not train_encoder and encoder_training != EncoderTraining(preset=given["preset"]):
-        raise OptionError("Options for training the encoder need --train-encoder.")
+    unset = asdict(EncoderTraining(preset=given["preset"]))
+    for name, value in () if train_encoder else encoder_training.given().items():
+        if value != unset[name]:
+            raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
     settings = stage_one(given) | {
         "extraction": take(Extraction, given),
         "protocol": take(Protocol, given),

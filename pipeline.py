@@ -18,7 +18,7 @@ from tbrnet.decode.timeline import Interval, intervals_of, slide, write_timeline
 from tbrnet.decode.trained import Model, Trained
 from tbrnet.decode.workbench import check_decoder, fill, tasks_for
 from tbrnet.extract.job import fill_store
-from tbrnet.extract.live import LiveEncoder, named_videos
+from tbrnet.extract.live import LiveEncoder, by_weights, named_videos
 from tbrnet.extract.settings import EncoderTraining, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice
 from tbrnet.extract.survey import read_looks
@@ -120,6 +120,7 @@ def predict(
         raise OptionError("--window goes with --timeline, and is at least 0.04 seconds.")
     trained = Trained(run if isinstance(run, Run) else Run(run), decoder, modules or {})
     listed, manifest = named_videos(videos), trained.run.manifest
+    offered = by_weights(encoders, trained.run)
     kinds = ["timeline.csv", "timeline.png"] * timeline + ["saliency.png"] * saliency
     files = _output_files(listed, Path(out), kinds)
     window = window_seconds or float(np.median([s.clip_seconds or 1 for s in manifest.splits]))
@@ -131,7 +132,7 @@ def predict(
         passes = trained.by_sources()
         for number, (sources, model) in enumerate(passes, start=1):
             lives = {
-                n: LiveEncoder(s, trained.run.folder, encoders, readers) for n, s in sources.items()
+                n: LiveEncoder(s, trained.run.folder, offered, readers) for n, s in sources.items()
             }
             whole = () if timeline else progress(_encoded(lives, listed), "Predicting", len(listed))
             for index, encoded in enumerate(whole):

@@ -44,12 +44,13 @@ def write_video(path, frames, codec="mpeg4", rate=25, times=None, options=None, 
     first, rotation = next(frames), settings.pop("rotation", None)
     with av.open(str(path), "w", options=options or {}) as container:
         stream = container.add_stream(codec, rate=rate)
-        stream.height, stream.width = first.shape[:2]
-        stream.bit_rate = 10 * rate * first[..., 0].size
+        context = stream.codec_context
+        context.height, context.width = first.shape[:2]
+        context.bit_rate = 10 * rate * first[..., 0].size
         if times is not None:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+            stream.time_base = context.time_base = Fraction(1, 1000)
         for name, value in ({"pix_fmt": "yuv420p"} | settings).items():
-            setattr(stream.codec_context, name, value)
+            setattr(context, name, value)
         if rotation is not None:
             stream.set_display_rotation(rotation)
         image, number = first, 0

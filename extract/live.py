@@ -13,7 +13,8 @@ from tbrnet.features.dataset.listing import list_videos, suffix
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError, VideoError
-from tbrnet.features.runs.run import Source
+from tbrnet.features.runs.run import Run, Source
+from tbrnet.extract.settings import Variant
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.writer import Extracted
 
@@ -30,9 +31,22 @@ def named_videos(paths: Sequence[str | Path]) -> list[Video]:
     return videos
 
 
+def by_weights(offered: Sequence[Choice], run: Run) -> dict[str, Choice]:
+    """Key encoders by their fingerprints, each of which must be one of the run's."""
+    known = {s.recipe.get("weights") for split in run.manifest.splits for s in split.sources}
+    found = {}
+    for choice in offered:
+        weights = sourcing.describe(choice).get("weights") or sourcing.obtain(choice, Variant()).weights
+        if weights not in known:
+            name = choice if isinstance(choice, str | Path) else type(choice).__name__
+            raise UserError(f"The encoder {name} is not one that made the features of {run.folder}.")
+        found[weights] = choice
+    return found
+
+
 class LiveEncoder:
     def __init__(
-        self, source: Source, run: Path, offered: Sequence[Choice], readers: Readers
+        self, source: Source, run: Path, offered: dict[str, Choice], readers: Readers
     ) -> None:
         """`offered` may hold the encoder, if it has moved or is the user's own."""
         if "weights" not in source.recipe:
@@ -40,8 +54,7 @@ class LiveEncoder:
                 f"{run} was trained on imported features, so it has no encoder for videos."
             )
         recipe = source.recipe | {"views": 0}
-        fitting = [c for c in offered if sourcing.describe(c).get("weights") == recipe["weights"]]
-        choice = next(iter(fitting or (offered if len(offered) == 1 else [])), None)
+        choice = offered.get(recipe["weights"])
         folder = source.encoder_path and Place(run).follow(source.encoder_path)
         self.encoder, self.readers = sourcing.reopen(recipe, folder, choice), readers
         self.inference = sourcing.inference_for(recipe, self.encoder, pick_device(readers.device))

@@ -46,8 +46,9 @@ def draw_saliency(
         ).sum().backward()
         for name, x in zip(("appearance", "motion"), inputs, strict=True):
             if x.grad is not None and x.numel():
+                # The length of a flow of zero has no gradient.
                 centred = x.detach() - (x.detach().mean() if name == "appearance" else 0)
-                heat = (x.grad * centred).abs().sum(dim=(0, 1, 2)).cpu().numpy()
+                heat = (x.grad.nan_to_num() * centred).abs().sum(dim=(0, 1, 2)).cpu().numpy()
                 maps.setdefault(name, []).append(cv2.GaussianBlur(heat, (0, 0), BLUR * len(heat)))
 
     with drawing(path, 1 + 1.2 * len(shown), 1.8 + 1.25 * len(maps)) as figure:

@@ -23,7 +23,7 @@ HEADINGS = {
     "end": ("end",),
 }
 COLUMNS = {heading: column for column, headings in HEADINGS.items() for heading in headings}
-FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
+FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
 @dataclass(frozen=True)

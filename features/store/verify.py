@@ -33,8 +33,7 @@ def verify(location: str | Path) -> list[str]:
         store.forget(sorted(lost))
         for name, chunk in broken:
             store.array(name).blocks[chunk] = store.array(name).fill_value
-        if broken:
-            store.write_mirrors()
+        store.write_mirrors()
         return [store.videos[row].name for row in sorted(lost)]
 
 

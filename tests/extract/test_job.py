@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 import threading
 import time
 
@@ -142,14 +144,14 @@ def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out
     with LocalCluster(
         n_workers=2, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **local
     ) as cluster:
-        victim, killed = next(iter(cluster.workers.values())).process.process, []
+        victim, killed = next(iter(cluster.workers.values())).pid, []
 
         def kill_midway():
             deadline = time.monotonic() + 120
             while len(list(tmp_path.glob("s/features/c.*"))) < 4 and time.monotonic() < deadline:
                 time.sleep(0.005)
             killed.append(len(list(tmp_path.glob("s/features/c.*"))))
-            victim.kill()
+            os.kill(victim, signal.SIGKILL)
 
         threading.Thread(target=kill_midway, daemon=True).start()
         address = cluster.scheduler_address

@@ -21,7 +21,7 @@ def bucket(monkeypatch):
         "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
         "ACCESS_KEY_ID": "made-up",
         "SECRET_ACCESS_KEY": "made-up",
-        "DEFAULT_REGION": "eu-west-1",
+        "DEFAULT_REGION": "us-east-1",
         "EC2_METADATA_DISABLED": "true",
         "CONFIG_FILE": os.devnull,
         "SHARED_CREDENTIALS_FILE": os.devnull,
