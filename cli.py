@@ -168,7 +168,7 @@ def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: An
     for name, value in () if train_encoder else encoder_training.given().items():
         if value != unset[name]:
             raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
-    settings = stage_one(given) | {
+    settings: dict[str, Any] = stage_one(given) | {
         "extraction": take(Extraction, given),
         "protocol": take(Protocol, given),
         "training": take(DecoderTraining, given),
@@ -188,7 +188,10 @@ def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: An
 @overwrite_option
 def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> None:
     """Train stage one on one split, and score its own classifiers."""
-    settings = {"training": take(EncoderTraining, given), "protocol": take(Protocol, given)}
+    settings: dict[str, Any] = {
+        "training": take(EncoderTraining, given),
+        "protocol": take(Protocol, given),
+    }
     trained = tbrnet.train_encoder(
         videos, folder, overwrite=overwrite, **stage_one(given) | settings
     )
@@ -204,7 +207,7 @@ def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> No
 @options(Extraction, Variant, Reading, Hardware)
 def extract(videos: str, store: str, **given: Any) -> None:
     """Store the features of every video that STORE lacks."""
-    settings = stage_one(given) | {"extraction": take(Extraction, given)}
+    settings: dict[str, Any] = stage_one(given) | {"extraction": take(Extraction, given)}
     show_filled(tbrnet.extract_features(videos, store, **settings))
 
 

@@ -180,7 +180,7 @@ def _encoded(lives: dict[int, LiveEncoder], videos: Sequence[Video]) -> Iterator
 
 
 def _tensors(encoded: Encoded) -> dict[tuple[int, str], Tensor]:
-    tensors = {}
+    tensors: dict[tuple[int, str], Tensor] = {}
     for number, result in encoded.items():
         if isinstance(result, VideoError):
             raise result
@@ -225,7 +225,7 @@ def _explain(
 
 def _output_files(videos: Sequence[Video], out: Path, kinds: list[str]) -> list[list[Path]]:
     """Name each video's files, numbering videos of one name, and check that they are ours."""
-    files, taken = [], set()
+    files, taken = [], set[str]()
     for video in videos:
         stem = name = Path(video.path).stem
         while name.casefold() in taken:

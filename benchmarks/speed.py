@@ -165,7 +165,8 @@ def bookkeeping():
                 measure("inspect", store)[0],
             )
             print(
-                f"{count:,}: listing {listing:.2f} s, resuming {resuming:.1f} s, inspect {inspecting:.1f} s"
+                f"{count:,}: listing {listing:.2f} s, resuming {resuming:.1f} s, "
+                f"inspect {inspecting:.1f} s"
             )
 
 

@@ -15,7 +15,7 @@ SAMPLE_VIDEOS = 2000
 SAMPLE_VALUES = 50_000_000
 POWER_ITERATIONS = 2
 OVERSAMPLING = 16
-PROBE_SCALE = 1.0  # the root mean square of the probe's columns
+PROBE_SCALE = 3.0  # the root mean square of the probe's columns
 COMPONENT_SCALE = 0.3  # and of the principal components
 
 

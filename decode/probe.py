@@ -118,7 +118,7 @@ def fit(
         gradient.addr_(centre, total, alpha=-1).mul_(scale * unit)
         weights.grad = gradient.add_(weights, alpha=penalty * unit**2).div_(count)
         bias.grad = total / count
-        return (loss + penalty / 2 * unit**2 * weights.square().sum()) / count
+        return loss.add(weights.square().sum(), alpha=penalty / 2 * unit**2) / count
 
     torch.optim.LBFGS(
         [weights, bias],

@@ -1,7 +1,7 @@
 """The options of stage two. Importing this is quick, so that `--help` is."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from tbrnet.features.options import Settings, option
 from tbrnet.features.settings import device_option, scheduler_option
@@ -52,15 +52,19 @@ class DecoderTraining(Settings):
     def resolved(self, training_videos: int, feature_width: int, is_final: bool) -> Self:
         """Fill in what the preset decides."""
         is_small = training_videos <= SMALL_SET
-        preset = {"epochs": 30, "patience": 10, "hidden": 128, "width": 256, "dropout": 0.5}
+        preset: dict[str, Any] = {"epochs": 30, "patience": 10, "hidden": 128, "width": 256}
+        preset |= {"dropout": 0.5}
         preset |= {"learning_rate": 2e-3, "batch_size": 32 if is_small else 64, "retrain": is_small}
+        if self.decoder == "mean":  # one linear layer, which the LSTMs' recipe would underfit
+            preset |= {"learning_rate": 1e-2, "dropout": 0.0}
         if self.preset == "tiny":
             preset |= {"epochs": 15, "hidden": 16, "width": 32, "learning_rate": 1e-2}
             preset |= {"dropout": 0.1}
         elif self.preset == "paper":
             preset |= {"epochs": 100, "hidden": max(1, feature_width // 2), "width": 0}
             preset |= {"learning_rate": 0.01, "batch_size": 32, "retrain": False}
-        return replace(self, **preset | self.given() | ({"retrain": True} if is_final else {}))
+        preset |= self.given() | ({"retrain": True} if is_final else {})
+        return replace(self, **preset)
 
 
 @dataclass(frozen=True, kw_only=True)

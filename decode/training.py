@@ -3,7 +3,7 @@
 import copy
 import math
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,7 +42,8 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
     with torch.random.fork_rng([], enabled=job.factory is not None):
         network, history = fit(job, first.train, first.held_out)
         if second is not None:
-            network, _ = fit(job, second.train, second.held_out, history.best_epochs)
+            as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))
+            network, _ = fit(as_long, second.train, second.held_out)
     logits, attention = evaluate(network, (second or first).test, job.classes, job.device)
     best: dict[str, Any] = {
         k: curve[history.best_epochs - 1] for k, curve in history.curves.items()
@@ -58,9 +59,7 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
     return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
 
 
-def fit(
-    job: Job, train: Examples, val: Examples, stop_after: int | None = None
-) -> tuple[nn.Module, History]:
+def fit(job: Job, train: Examples, val: Examples) -> tuple[nn.Module, History]:
     settings, count = job.settings, len(train.labels)
     assert settings.epochs and settings.batch_size and settings.learning_rate
     with _seeding, torch.random.fork_rng([], enabled=job.factory is None):
@@ -74,7 +73,7 @@ def fit(
     )
     random, history, best = torch.Generator().manual_seed(job.seed), History(), None
     batches = math.ceil(count / settings.batch_size)
-    epochs = range(stop_after or settings.epochs)
+    epochs = range(settings.epochs)
     for epoch in progress(epochs, settings.decoder) if count > SMALL_SET else epochs:
         network.train()
         total = torch.zeros((), device=job.device)

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from tbrnet.extract import sourcing
+from tbrnet.extract.settings import Variant
 from tbrnet.extract.sourcing import Choice
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import Sampling
@@ -14,7 +16,6 @@ from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.runs.run import Run, Source
-from tbrnet.extract.settings import Variant
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.writer import Extracted
 
@@ -36,10 +37,14 @@ def by_weights(offered: Sequence[Choice], run: Run) -> dict[str, Choice]:
     known = {s.recipe.get("weights") for split in run.manifest.splits for s in split.sources}
     found = {}
     for choice in offered:
-        weights = sourcing.describe(choice).get("weights") or sourcing.obtain(choice, Variant()).weights
+        weights = (
+            sourcing.describe(choice).get("weights") or sourcing.obtain(choice, Variant()).weights
+        )
         if weights not in known:
             name = choice if isinstance(choice, str | Path) else type(choice).__name__
-            raise UserError(f"The encoder {name} is not one that made the features of {run.folder}.")
+            raise UserError(
+                f"The encoder {name} is not one that made the features of {run.folder}."
+            )
         found[weights] = choice
     return found
 
@@ -53,7 +58,7 @@ class LiveEncoder:
             raise UserError(
                 f"{run} was trained on imported features, so it has no encoder for videos."
             )
-        recipe = source.recipe | {"views": 0}
+        recipe: dict[str, Any] = source.recipe | {"views": 0}
         choice = offered.get(recipe["weights"])
         folder = source.encoder_path and Place(run).follow(source.encoder_path)
         self.encoder, self.readers = sourcing.reopen(recipe, folder, choice), readers

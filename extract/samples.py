@@ -81,6 +81,8 @@ def _cut_outs(
         texture, shift = piece(), tuple(random.integers(-5, 6, 2))
         first = np.where(inside, texture, first)
         second = np.where(np.roll(inside, shift, (0, 1)), np.roll(texture, shift, (0, 1)), second)
-    greys = [np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)) for image in (first, second)]
+    greys = [
+        np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), np.uint8) for image in (first, second)
+    ]
     flow = pack(estimator("dis-medium")(*greys), 1.0)
     return first[None], flow[None][: sampling.flows]

@@ -46,7 +46,7 @@ def describe(choice: Choice) -> dict[str, Any]:
 
 def sampling_for(network: Encoder, reading: Reading) -> Sampling:
     """Apply the user's settings. A flow that the encoder does not read is not computed."""
-    given = reading.given() | ({} if network.sampling.flow else {"flow": None})
+    given: dict[str, Any] = reading.given() | ({} if network.sampling.flow else {"flow": None})
     return replace(network.sampling, **given)
 
 

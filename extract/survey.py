@@ -1,6 +1,7 @@
 """A quick first look at each video, for the checks that come before any costly work."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,7 @@ def read_looks(
     if store and known:
         looks[list(known)] = store.read("look", list(known.values()))
     unknown = [index for index, video in enumerate(videos) if index not in known and video.content]
-    sampling = Sampling(**reading.given() | {"frames": 1, "flow": None})
+    sampling = replace(Sampling(**reading.given()), frames=1, flow=None)
     clips = readers.map([videos[index] for index in unknown], sampling)
     for index, clip in zip(unknown, progress(clips, "Comparing clips", len(unknown)), strict=True):
         if isinstance(clip, Clip):

@@ -43,7 +43,7 @@ def spread(
     from distributed import KilledWorker, as_completed
 
     held = [client.submit(_same, value, pure=False) for value in shared]
-    waiting, under_way = iter(items), {}
+    waiting, under_way = iter(items), dict[Any, T]()
     finished = as_completed(loop=client.loop)
 
     def top_up() -> None:

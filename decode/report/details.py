@@ -54,7 +54,7 @@ def details_of(run: Run, name: str) -> Details:
     for (label, guess), count in confusion.items():
         truths[label] += count
         guesses[guess] += count
-    attention, owners = np.concatenate(weights or [np.empty((0, 0))]), np.array(labels)
+    attention, owners = np.concatenate(weights or [np.empty((0, 0), np.float32)]), np.array(labels)
 
     def class_score(index: int) -> ClassScore:
         hits, own = 100 * confusion.get((index, index), 0), attention[owners == index]

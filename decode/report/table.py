@@ -84,9 +84,8 @@ def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
         by_split={s.number: float(v[:, 0].mean()) for s, v in zip(splits, values, strict=True)},
         spread=float(values[..., 0].std(ddof=1)) if values[..., 0].size > 1 else None,
         interval=own.interval(),
-        difference=paired
-        and top1 - 100 * float(np.average(paired.correct, weights=paired.weights)),
-        difference_interval=paired and own.interval(paired),
+        difference=own.top1 - paired.top1 if paired else None,
+        difference_interval=own.interval(paired) if paired else None,
         paper=paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].recipe),
     )
 

@@ -32,7 +32,7 @@ class ImageModel(Encoder):
             self.model: Any = timm.create_model(
                 located, pretrained=True, num_classes=0, **arguments
             )
-        own = self.model.pretrained_cfg
+        own: Any = self.model.pretrained_cfg
         self.mean, self.std = own["mean"], own["std"]
         self.sampling = Sampling(
             frames=1,

@@ -12,7 +12,7 @@ def as_frames(x: Tensor) -> Tensor:
 
 
 def as_segments(images: Tensor, segments: int) -> Tensor:
-    return images.movedim(1, -1).unflatten(0, (segments, -1)).movedim(-1, 1)
+    return torch.unflatten(images.movedim(1, -1), 0, (segments, -1)).movedim(-1, 1)
 
 
 class DirectConv(nn.Module):

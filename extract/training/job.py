@@ -240,7 +240,7 @@ def _test_scores(
 
 
 def _cell(name: str, scores: dict[str, torch.Tensor], plan: Plan, history: History) -> Cell:
-    curves = {
+    curves: dict[str, list[float]] = {
         key: history.curves[key] for key in ("train_loss", "val_loss") if key in history.curves
     }
     if f"{name}.top1" in history.curves:

@@ -47,7 +47,7 @@ class Learner(nn.Module):
             self.frozen = fast.__call__  # not as a module: its weights are not to be saved
         self.to(device)
         if device.type == "cuda":
-            self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+            self.to(memory_format=torch.channels_last_3d)
         else:
             fast_gradients(self.network)
 

@@ -79,7 +79,7 @@ class VideoFile:
             self.alive()
             if packet.pts is not None and packet.time_base:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index != stream.index or not packet.size:
+            if packet.stream_index != stream.index or not packet.size:
                 continue
             if packet.is_corrupt:
                 raise VideoError("the file is damaged or truncated: a packet is incomplete")

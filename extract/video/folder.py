@@ -42,7 +42,8 @@ class FrameFolder:
                 f"its {needed + 1} frames need {needed} flow images for each axis, "
                 f"but there are {len(u)} and {len(v)}"
             )
-        return np.stack([sum(map(self._flow, axis[first:second])) for axis in (u, v)], axis=-1)
+        sums = [sum(map(self._flow, axis[first:second])) for axis in (u, v)]
+        return np.stack(sums, axis=-1, dtype=np.float32)
 
     def _flow(self, image: tuple[int, Path]) -> NDArray[np.float32]:
         levels, scale = self._load(image[1], "L", self.sampling.flow_size)

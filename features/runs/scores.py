@@ -37,6 +37,10 @@ class Outcomes:
     weights: NDArray[np.float64]  # each split counts the same
     correct: NDArray[np.float64]  # the share of the seeds that got it right
 
+    @property
+    def top1(self) -> float:
+        return 100 * float(np.average(self.correct, weights=self.weights))
+
     def interval(self, baseline: "Outcomes | None" = None) -> tuple[float, float] | None:
         """Return the 95% interval of top-1, or of its difference from `baseline`, in points."""
         groups = np.unique(self.groups, return_inverse=True)[1]

@@ -73,7 +73,8 @@ class Header:
         fields = {name: content[name] for name in cls.__dataclass_fields__}
         for name in ("feature", "extra"):
             fields[name] = [tuple(layer) for layer in fields[name]]
-        return cls(**fields | {"exposures": [Exposure(**e) for e in content["exposures"]]})
+        fields["exposures"] = [Exposure(**exposure) for exposure in content["exposures"]]
+        return cls(**fields)
 
 
 def refuse_other_recipe(held: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
