@@ -44,7 +44,7 @@ class Row:
                 f"{self.where}: {column} is {text!r}, where the comma may mark thousands or "
                 "decimals. Write seconds as 1234 or 1.234."
             )
-        if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d)?", text):
+        if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|[.,]\d+)([eE][+-]?0?\d)?", text):
             raise UserError(
                 f"{self.where}: {column} is {text!r}. Write seconds (75.5) or h:mm:ss (0:01:15.5)."
             )

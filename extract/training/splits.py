@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tbrnet.extract import sourcing
+from tbrnet.extract.encoders.saved import exposures_of
 from tbrnet.extract.job import fill_store
 from tbrnet.extract.settings import EncoderTraining, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice
@@ -33,7 +34,9 @@ def encoder_for_each_split(
     if not (encoder is None or isinstance(encoder, str)):
         raise OptionError("With --train-encoder, --encoder is a name. Give a folder as --init.")
     listed, stores = list_videos(videos), []
-    for split in make_plan(identify(listed), protocol).splits:
+    starts = [Path(given) for given in (training.init, training.teacher) if given]
+    past = [e for path in starts if (path / "encoder.json").exists() for e in exposures_of(path)]
+    for split in make_plan(identify(listed), protocol, past).splits:
         log.info(f"Split {split.number}: training its encoder.")
         own = protocol if protocol.final else replace(protocol, split=split.number)
         home = out / f"split-{split.number}"

@@ -43,7 +43,7 @@ class FrameFolder:
                 f"but there are {len(u)} and {len(v)}"
             )
         sums = [sum(map(self._flow, axis[first:second])) for axis in (u, v)]
-        return np.stack(sums, axis=-1, dtype=np.float32)
+        return np.asarray(np.stack(sums, axis=-1), np.float32)
 
     def _flow(self, image: tuple[int, Path]) -> NDArray[np.float32]:
         levels, scale = self._load(image[1], "L", self.sampling.flow_size)

@@ -25,7 +25,8 @@ def group_keys(video: Video, protocol: Protocol) -> set[str]:
     keys = {FILE + (video.content or video.file)}
     for data_set, pattern in PUBLIC_NAMES.items():
         if match := pattern.search(video.file.rpartition("/")[2]):
-            keys.add(f"{data_set}:{match[1].casefold()}")
+            # UCF101's copies vary in letter case. HMDB51 has sources that differ in nothing else.
+            keys.add(f"{data_set}:{match[1].casefold() if data_set == 'UCF101' else match[1]}")
     names = [video.group]
     if protocol.group_by:
         if not (name := regex_group(video, protocol.group_by)):

@@ -245,11 +245,16 @@ def _drop_copies(plan: Plan, parts: Parts, kept: str, others: tuple[str, ...]) -
 
 
 def _refuse_shared_groups(plan: Plan, parts: Parts, name: str) -> None:
+    groups = plan.groups
+    if "copy" in parts:  # a dropped copy no longer ties its own group to its twin's
+        groups = connect(
+            [set() if p == "copy" else k for p, k in zip(parts, plan.keys, strict=True)]
+        )
     for held, others in (("test", ("train", "val")), ("val", ("train",))):
         learning = np.isin(parts, others)
-        shared = np.flatnonzero((parts == held) & np.isin(plan.groups, plan.groups[learning]))
+        shared = np.flatnonzero((parts == held) & np.isin(groups, groups[learning]))
         if len(shared):
-            other = np.flatnonzero(learning & (plan.groups == plan.groups[shared[0]]))[0]
+            other = np.flatnonzero(learning & (groups == groups[shared[0]]))[0]
             raise LeakError(
                 f"{name} has {len(shared):,} {held} videos whose group (file, recording, subfolder "
                 f"or person) is trained on too: {plan.videos[shared[0]].name} and "

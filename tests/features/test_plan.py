@@ -63,6 +63,11 @@ def test_groups_that_need_no_asking(twins):
     assert plan.groups.max() == len(people())
 
 
+def test_hmdb51_sources_that_differ_in_letter_case_are_two():
+    pair = [video(f"a/{name}_a_f_cm_np1_fr_med_0.avi") for name in ("how_to", "How_to")]
+    assert make_plan(people() + pair, Protocol()).groups.max() == len(people()) + 1
+
+
 def test_ucf101_lists(tmp_path):
     videos = [video(f"{c}/v_{c}_g0{g}_c01.mp4") for c in ("Run", "HandStand") for g in range(1, 5)]
     lines = [f"{v.name.replace('HandStand/', 'Handstand/')[:-4]}.avi" for v in videos]
@@ -96,10 +101,10 @@ def given_parts():
 
 def test_a_copy_of_a_test_video_is_dropped_from_training():
     plan = make_plan(
-        [*given_parts(), video("a/copy", content="a/p0_1.mp4", part="train")], Protocol()
+        [*given_parts(), video("a/p1_copy", content="a/p0_1.mp4", part="train")], BY_PERSON
     )
     (split,) = plan.splits
-    assert split.copies == 1 and "a/copy" not in names(plan, [*split.train, *split.val])
+    assert split.copies == 1 and "a/p1_copy" not in names(plan, [*split.train, *split.val])
 
 
 def test_a_given_split_that_cuts_a_group_is_refused():
