@@ -63,6 +63,8 @@ def run(
     out = Path(out)
     check_decoder(training.decoder, {})
     check_destination(out / "run")
+    if extraction.refit and (out / "run" / "run.json").exists() and not overwrite:
+        raise UserError(f"--refit would take away the encoder of {out / 'run'}. Add --overwrite.")
     report_files(out / "report.html")
     if encoder is None and training.preset == "tiny" and not train_encoder:
         encoder = "tiny"

@@ -54,6 +54,7 @@ class Decoder(nn.Module):
             self.to_input = nn.Identity() if out == width else nn.Linear(out, width, bias=False)
             self.summary, out = nn.LSTM(width, hidden, batch_first=True), hidden
         self.dropout, self.classify = Dropout(dropout), nn.Linear(out, classes)
+        self.probe: Tensor | None = None  # as `Narrowing.probe`. It has no say in training
 
     def forward(self, x: Tensor) -> Tensor:
         return self.explain(x)[0]
@@ -70,7 +71,11 @@ class Decoder(nn.Module):
                 pooled, weights = self.attention(states)
         if self.summary is not None:
             pooled = self.summary(x + self.to_input(pooled)[:, None])[1][0][0]  # the shortcut
-        return self.classify(self.dropout(pooled)), weights
+        logits = self.classify(self.dropout(pooled))
+        if self.probe is not None and not self.training:
+            probe = self.probe.to(x.device)
+            logits = (logits + x.mean(dim=1) @ probe[:-1] + probe[-1]) / 2
+        return logits, weights
 
     @torch.no_grad()
     def start_as_running_mean(self) -> None:
@@ -83,12 +88,17 @@ class Decoder(nn.Module):
 
 
 def build(
-    settings: DecoderTraining, width: int, classes: int, factory: Factory | None = None
+    settings: DecoderTraining,
+    width: int,
+    classes: int,
+    factory: Factory | None = None,
+    probe: Tensor | None = None,
 ) -> nn.Module:
     if factory is not None:
         return factory(width, classes)
     assert settings.hidden is not None and settings.dropout is not None
     decoder = Decoder(settings.decoder, width, classes, settings.hidden, settings.dropout)
+    decoder.probe = probe if settings.add_probe else None
     if settings.preset != "paper":
         decoder.start_as_running_mean()
     return decoder

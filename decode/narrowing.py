@@ -23,6 +23,8 @@ COMPONENT_SCALE = 0.3  # and of the principal components
 class Narrowing:
     centre: Tensor
     matrix: Tensor | None  # (feature, column); None keeps the features as they are
+    #: The probe as it reads the columns' mean: (column, class) weights, and a last row of biases.
+    probe: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x if self.matrix is None else (x - self.centre) @ self.matrix
@@ -33,22 +35,25 @@ def fit(
 ) -> Narrowing:
     """`sample` holds training videos' segments, as (segment, feature). It is overwritten."""
     sample -= probe.centre
-    left, values, _ = torch.linalg.svd(probe.weights, full_matrices=False)
-    supervised = (left * values)[:, : min(probe.weights.shape[1] - 1, width // 2)]
-    supervised = _scaled(supervised, sample @ supervised, PROBE_SCALE)
+    directions = torch.linalg.svd(probe.weights, full_matrices=False).Vh
+    directions = directions[: min(len(probe.bias) - 1, width // 2)]
+    supervised = probe.weights @ directions.T
+    factor = _factor(sample @ supervised, PROBE_SCALE)
 
     deviation = sample.norm(dim=0) / len(sample) ** 0.5
     scale = torch.tensor(balance).repeat_interleave(torch.tensor(widths))
     scale /= spread(deviation, probe.centre, widths)
     sample *= scale
     components = _principal_components(sample, width - supervised.shape[1])
-    components = _scaled(components, sample @ components, COMPONENT_SCALE) * scale[:, None]
-    return Narrowing(probe.centre, torch.cat([supervised, components], dim=1))
+    components *= _factor(sample @ components, COMPONENT_SCALE) * scale[:, None]
+    unread = torch.zeros(components.shape[1], len(probe.bias))
+    reading = torch.cat([directions / factor, unread, probe.bias[None]])
+    return Narrowing(probe.centre, torch.cat([supervised * factor, components], dim=1), reading)
 
 
-def _scaled(matrix: Tensor, outputs: Tensor, wanted: float) -> Tensor:
+def _factor(outputs: Tensor, wanted: float) -> float:
     size = float(outputs.square().mean().sqrt())
-    return matrix * (wanted / size if size > 0 else 0.0)
+    return wanted / size if size > 0 else 1.0
 
 
 def _principal_components(x: Tensor, count: int) -> Tensor:

@@ -40,6 +40,10 @@ class DecoderTraining(Settings):
     retrain: bool | None = option(
         None, "After validating, train again with the validation videos. Default on small sets."
     )
+    add_probe: bool | None = option(
+        None,
+        "Average the decoder's logits with the probe's. The paper preset does not.",
+    )
     use_views: bool = option(True, "Train on the store's augmented views, if it has any.")
     layers: str | None = option(
         None, "Read these stored layers or streams, such as motion.", metavar="A+B"
@@ -55,6 +59,7 @@ class DecoderTraining(Settings):
         preset: dict[str, Any] = {"epochs": 30, "patience": 10, "hidden": 128, "width": 256}
         preset |= {"dropout": 0.5}
         preset |= {"learning_rate": 2e-3, "batch_size": 32 if is_small else 64, "retrain": is_small}
+        preset |= {"add_probe": self.preset != "paper"}
         if self.decoder == "mean":  # one linear layer, which the LSTMs' recipe would underfit
             preset |= {"learning_rate": 1e-2, "dropout": 0.0}
         if self.preset == "tiny":

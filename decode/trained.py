@@ -48,13 +48,17 @@ class Trained:
             probe = Probe(**self._tensors(row.key(split, 0)))
             return lambda x: probe(x.mean(dim=1)).softmax(dim=1)
         shared = self._tensors(narrowing_key(row, split))
-        narrowing = Narrowing(shared["centre"], shared.get("matrix"))
+        narrowing = Narrowing(shared["centre"], shared.get("matrix"), shared.get("probe"))
         width = narrowing(torch.zeros(1, sum(self.selection.widths))).shape[1]
         networks = []
         for seed in range(self.run.manifest.seeds):
             with torch.random.fork_rng([]):
                 network = build(
-                    settings_of(row), width, len(self.run.manifest.classes), self.factory
+                    settings_of(row),
+                    width,
+                    len(self.run.manifest.classes),
+                    self.factory,
+                    narrowing.probe,
                 )
             try:
                 network.load_state_dict(self._tensors(row.key(split, seed)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tbrnet.decode.decoders import Decoder, Factory, build
-from tbrnet.decode.preparation import Examples, Narrowed
+from tbrnet.decode.preparation import Narrowed
 from tbrnet.decode.probe import quality
 from tbrnet.decode.settings import SMALL_SET, DecoderTraining
 from tbrnet.features.errors import UserError
@@ -40,10 +40,10 @@ class Job:
 def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell, Arrays]:
     """Train and validate on `first`. Then, if given, train as long on `second`, and keep that."""
     with torch.random.fork_rng([], enabled=job.factory is not None):
-        network, history = fit(job, first.train, first.held_out)
+        network, history = fit(job, first)
         if second is not None:
             as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))
-            network, _ = fit(as_long, second.train, second.held_out)
+            network, _ = fit(as_long, second)
     logits, attention = evaluate(network, (second or first).test, job.classes, job.device)
     best: dict[str, Any] = {
         k: curve[history.best_epochs - 1] for k, curve in history.curves.items()
@@ -59,12 +59,15 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
     return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
 
 
-def fit(job: Job, train: Examples, val: Examples) -> tuple[nn.Module, History]:
+def fit(job: Job, data: Narrowed) -> tuple[nn.Module, History]:
+    train, val = data.train, data.held_out
     settings, count = job.settings, len(train.labels)
     assert settings.epochs and settings.batch_size and settings.learning_rate
     with _seeding, torch.random.fork_rng([], enabled=job.factory is None):
         torch.manual_seed(job.seed)
-        network = build(settings, train.features.shape[-1], job.classes, job.factory).to(job.device)
+        width = train.features.shape[-1]
+        network = build(settings, width, job.classes, job.factory, data.narrowing.probe)
+    network.to(job.device)
     is_paper, rate = settings.preset == "paper", settings.learning_rate
     optimiser: torch.optim.Optimizer = (
         torch.optim.SGD(network.parameters(), rate, momentum=0.9)

@@ -115,7 +115,7 @@ def _row(name: str, settings: DecoderTraining, task: Task, modules: Mapping[str,
     if settings.decoder == PROBE:
         values = {setting: values[setting] for setting in PROBE_SETTINGS}
     elif factory := modules.get(settings.decoder):
-        values["code"] = code_digest(factory)
+        values |= {"code": code_digest(factory), "add_probe": False}
     return Row(name=name, decoder=settings.decoder, settings=values)
 
 

@@ -1,6 +1,7 @@
 """Running an encoder over clips, at a chosen precision, on all that the device has."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -35,6 +36,8 @@ RESERVED = {
     "thumbnail",
     "encoder",
 }
+
+_cudnn_flags = threading.Lock()  # they are the whole process's
 
 
 def as_input(
@@ -125,6 +128,7 @@ class Inference:
             if self.half:
                 modes.enter_context(torch.autocast(self.device.type, self.half))
             if self.device.type == "cuda":
+                modes.enter_context(_cudnn_flags)
                 modes.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             output = self.network(rgb, flow)
         layers = {"feature": output} if isinstance(output, Tensor) else output

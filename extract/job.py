@@ -9,7 +9,7 @@ import torch
 
 from tbrnet.extract import sourcing
 from tbrnet.extract.calibration import calibrate
-from tbrnet.extract.encoders.catalog import variant_of
+from tbrnet.extract.encoders.catalog import is_name, variant_of
 from tbrnet.extract.encoders.saved import Sourced
 from tbrnet.extract.inference import Inference
 from tbrnet.extract.remote import Order, extract_on
@@ -65,6 +65,7 @@ def fill_store(
     check: Check | None = None,
 ) -> Filled:
     device = pick_device(hardware.device)
+    sourcing.refuse_ambiguous(encoder)
     stored = {name: value for name, value in extraction.given().items() if name in DEFAULTS}
     wanted = variant.given() | reading.given() | stored
     wanted |= {} if encoder is None else sourcing.describe(encoder)
@@ -79,6 +80,8 @@ def fill_store(
                 wanted.pop("flow", None)
             if not writer.has_pictures:
                 raise UserError(f"{store} holds imported features. Extract into a new store.")
+            if is_name(encoder) and writer.header.encoder_path not in (None, ENCODER_FOLDER):
+                wanted["weights"] = f"those of the plain {encoder}"
             refuse_other_recipe(recipe, wanted, store)
         else:
             source = sourcing.obtain(DEFAULT_ENCODER if encoder is None else encoder, variant)
@@ -92,8 +95,6 @@ def fill_store(
             check(listed, exposures, writer, readers)
 
         if writer.is_begun and _wants_refit(writer, len(listed), extraction):
-            writer.forget(range(len(writer.videos)))
-            writer.set_header(replace(writer.header, recipe=recipe | {"weights": ""}))
             source = sourcing.obtain(recipe["encoder"], Variant(**settings_in(recipe, Variant)))
         inference = None
         if source is not None:
@@ -152,6 +153,9 @@ def _begin(
     path = writer.place.refer_to(source.folder) if source.folder else None
     if not source.weights:
         source = sourcing.fit(source, videos, Reading(**settings_in(recipe, Reading)), readers)
+        if writer.is_begun:  # only now, with the new fit in hand, do the old features go
+            writer.forget(range(len(writer.videos)))
+            writer.set_header(replace(writer.header, recipe=recipe | {"weights": ""}))
         sourcing.keep_with(writer, source)
         path = ENCODER_FOLDER
     recipe = recipe | {"weights": source.weights}

@@ -44,6 +44,14 @@ def describe(choice: Choice) -> dict[str, Any]:
     return {"encoder": manifest["name"], "weights": manifest["weights"]}
 
 
+def refuse_ambiguous(choice: object) -> None:
+    if catalog.is_name(choice) and Path(str(choice), "encoder.json").exists():
+        raise OptionError(
+            f"{choice} is both a built-in encoder and a folder here. Write ./{choice} for the "
+            "folder, or rename it."
+        )
+
+
 def sampling_for(network: Encoder, reading: Reading) -> Sampling:
     """Apply the user's settings. A flow that the encoder does not read is not computed."""
     given: dict[str, Any] = reading.given() | ({} if network.sampling.flow else {"flow": None})

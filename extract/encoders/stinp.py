@@ -190,7 +190,7 @@ class Stinp(TwoStream):
         for part in self.modules():
             if isinstance(part, SpaceTime) and part.form != "S":
                 part.time.weight.copy_(part.idle_kernel())
-            elif isinstance(part, Gate) and part.value.requires_grad:
+            elif isinstance(part, Gate) and not self.config.literal:
                 part.value.zero_()
 
     def _counterparts(self, name: str) -> list[tuple[ConvNorm, str, str]]:

@@ -50,7 +50,7 @@ def warm_start(encoder: ResC3D, rgb: Tensor, flow: Tensor, vgg_file: Path) -> No
     for name, layer in encoder.stages.named_modules():
         if isinstance(layer, Strength) or name.endswith("shortcut"):
             for weights in layer.parameters():
-                if weights.requires_grad:
+                if not (encoder.config.literal and isinstance(layer, Strength)):
                     weights.zero_()
 
 

@@ -50,8 +50,8 @@ class ClipCache:
         values = 3 * s.frames * s.size**2 + 2 * s.flows * s.flow_size**2
         return round(s.segments * values * 4 / 3 / s.crop_share**2 * 1.01)
 
-    def fill(self, videos: Sequence[Video], limit_bytes: float) -> dict[str, Video]:
-        """Cache as many of `videos` as fit, first ones first. Return those that can't be read."""
+    def fill(self, videos: Sequence[Video], limit_bytes: float) -> dict[str, str]:
+        """Cache as many of `videos` as fit, first ones first. Return why any can't be read."""
         wanted = {self._path(video) for video in videos}
         held = {path: path.stat() for path in self.folder.iterdir() if OURS.fullmatch(path.name)}
         used, each = sum(status.st_size for status in held.values()), self.clip_bytes()
@@ -69,15 +69,20 @@ class ClipCache:
             f"{len(missing) - room:,} are decoded anew in each epoch."
         )
 
+        is_computed = self.sampling.flow != "precomputed"
+
         def visit(index: int) -> Clip | VideoError:
-            clip = self.readers.read(missing[index], self.sampling, None if index < room else 0)
+            checked_only = replace(self.sampling, flow=None) if is_computed else self.sampling
+            clip = self.readers.read(
+                missing[index], self.sampling if index < room else checked_only
+            )
             if index < room and isinstance(clip, Clip):
                 self._keep(self._path(missing[index]), clip)
             return clip
 
         clips = map_ahead(visit, range(len(missing)), len(self.readers.all))
         return {
-            video.name: replace(video, status="failed", error=str(clip))
+            video.name: str(clip)
             for video, clip in zip(missing, progress(clips, "Decoding", len(missing)), strict=True)
             if isinstance(clip, VideoError)
         }

@@ -30,7 +30,6 @@ class Learner(nn.Module):
             self.heads[name] = head = nn.Linear(sum(widths[layer] for layer in layers), outputs)
             nn.init.zeros_(head.weight)
             nn.init.zeros_(head.bias)
-        network.stages[: recipe.frozen_stages].requires_grad_(False)
         for layer in network.modules():
             if isinstance(layer, nn.Linear):
                 layer.requires_grad_(recipe.train_dense)
@@ -41,13 +40,16 @@ class Learner(nn.Module):
     def place(self, device: torch.device) -> None:
         """Move to `device`, and derive the fast paths. The weights must be loaded by now."""
         if self.recipe.frozen_stages:
+            self.network.stages[: self.recipe.frozen_stages].requires_grad_(False)
             lower = sharing_copy(self.network.stages[: self.recipe.frozen_stages]).eval()
             precision = "bfloat16" if device.type == "cuda" else "float32"
             fast = self.network.fast_stages(lower, precision, device).to(device)
             self.frozen = fast.__call__  # not as a module: its weights are not to be saved
         self.to(device)
         if device.type == "cuda":
-            self.to(memory_format=torch.channels_last_3d)
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv3d):
+                    layer.to(memory_format=torch.channels_last_3d)
         else:
             fast_gradients(self.network)
 

@@ -56,9 +56,13 @@ class Trainer:
         self.optimiser = learner.optimiser()
         self.rates = [group["lr"] for group in self.optimiser.param_groups]
         saved: dict[int, dict[str, Tensor]] = {}
+        owners = [weights for group in self.optimiser.param_groups for weights in group["params"]]
         for name, tensor in state.optimiser.items():
             index, _, part = name.partition(".")
-            saved.setdefault(int(index), {})[part] = tensor.clone()
+            laid_out = (
+                owners[int(index)] if tensor.ndim else tensor
+            )  # fused steps need like strides
+            saved.setdefault(int(index), {})[part] = torch.empty_like(laid_out).copy_(tensor)
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": saved})
         # Older GPUs have no bfloat16, and float16 needs its loss scaled.
         self.is_scaled = self.is_cuda and not torch.cuda.is_bf16_supported(

@@ -8,8 +8,8 @@ from tbrnet.extract.encoders.saved import exposures_of
 from tbrnet.extract.job import fill_store
 from tbrnet.extract.settings import EncoderTraining, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice
+from tbrnet.extract.training.folder import recall
 from tbrnet.extract.training.job import train_encoder
-from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.plan import make_plan
 from tbrnet.features.errors import OptionError
@@ -36,7 +36,9 @@ def encoder_for_each_split(
     listed, stores = list_videos(videos), []
     starts = [Path(given) for given in (training.init, training.teacher) if given]
     past = [e for path in starts if (path / "encoder.json").exists() for e in exposures_of(path)]
-    for split in make_plan(identify(listed), protocol, past).splits:
+    for split in make_plan(
+        recall(out / f"split-{protocol.split or 1}" / "encoder", listed), protocol, past
+    ).splits:
         log.info(f"Split {split.number}: training its encoder.")
         own = protocol if protocol.final else replace(protocol, split=split.number)
         home = out / f"split-{split.number}"

@@ -59,7 +59,8 @@ def start_from(
     return Start(replace(source, folder=None), network, origin, training.seed)
 
 
-def refuse_overwriting_own_start(folder: Path, training: EncoderTraining) -> None:
+def check_starts(folder: Path, training: EncoderTraining) -> None:
     for given in filter(None, (training.init, training.teacher)):
+        sourcing.refuse_ambiguous(given)
         if Path(given).resolve() == folder.resolve():
             raise OptionError(f"{folder} is what this training starts from. Give it a new folder.")

@@ -14,7 +14,7 @@ from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder
 from tbrnet.extract.video.geometry import Image
 from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
-from tbrnet.features.dataset.identity import stamp_of
+from tbrnet.features.dataset.identity import hashes_of, stamp_of
 from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
@@ -95,10 +95,17 @@ def read_clip(
         if image.shape[:2] != (height, width):  # the picture's shape changes midway
             images[number] = np.asarray(cv2.resize(image, (width, height)), np.uint8)
     flow, pending = _flow(source, images, choice, sampling, alive)
-    if stamp_of(video.path) != (video.stamp or stamp):
+    # Another machine's copy of the file has another stamp, but the same content.
+    is_same = video.stamp in ("", stamp) or _content(video.path, stamp) == video.content
+    if not is_same or stamp_of(video.path) != stamp:
         raise VideoError("the file changed while it was being read")
     rgb = np.array([[images[number] for number in segment] for segment in choice.frames])
     return Clip(rgb=rgb, flow=flow, times=choice.bounds, pending=pending)
+
+
+@lru_cache(maxsize=1024)
+def _content(path: str, stamp: str) -> str:
+    return hashes_of(Path(path), with_flow=False)[0]
 
 
 @lru_cache(maxsize=1)  # cuts of one long recording come one after another

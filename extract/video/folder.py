@@ -47,7 +47,7 @@ class FrameFolder:
 
     def _flow(self, image: tuple[int, Path]) -> NDArray[np.float32]:
         levels, scale = self._load(image[1], "L", self.sampling.flow_size)
-        return (levels.astype(np.float32) * (2 / 255) - 1) * (self.sampling.flow_bound * scale)
+        return np.asarray((levels * (2 / 255) - 1) * self.sampling.flow_bound * scale, np.float32)
 
     def _load(self, path: Path, mode: str, crop: int) -> tuple[Image, float]:
         """Return an image's window, and by how much it was scaled."""

@@ -24,7 +24,7 @@ def group_keys(video: Video, protocol: Protocol) -> set[str]:
     """Return everything that ties `video` to others: its bytes, its public name, its group."""
     keys = {FILE + (video.content or video.file)}
     for data_set, pattern in PUBLIC_NAMES.items():
-        if match := pattern.search(video.file.rpartition("/")[2]):
+        if match := next(filter(None, map(pattern.search, video.file.split("/"))), None):
             # UCF101's copies vary in letter case. HMDB51 has sources that differ in nothing else.
             keys.add(f"{data_set}:{match[1].casefold() if data_set == 'UCF101' else match[1]}")
     names = [video.group]

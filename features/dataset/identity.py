@@ -28,7 +28,7 @@ def identify(
         try:
             stamp = stamp_of(video.path)
             if stamp not in hashes:
-                hashes[stamp] = _hashes(Path(video.path), with_flow)
+                hashes[stamp] = hashes_of(Path(video.path), with_flow)
             content, flow = hashes[stamp]
             identified.append(replace(video, stamp=stamp, content=content, flow_content=flow))
         except (OSError, VideoError) as error:
@@ -61,7 +61,7 @@ def _images(folder: Path) -> tuple[list[Path], list[Path]]:
     return rgb, [path for _, path in files.u + files.v]
 
 
-def _hashes(path: Path, with_flow: bool) -> tuple[str, str]:
+def hashes_of(path: Path, with_flow: bool) -> tuple[str, str]:
     if not path.is_dir():
         return file_hash(path), ""
     rgb, flow = _images(path)

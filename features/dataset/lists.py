@@ -147,7 +147,9 @@ def _folder_entries(folder: Path) -> dict[int, list[Entry]]:
             lists.setdefault(int(match[2]), []).extend(_hmdb_entries(path, match[1]))
         elif match := PART_LIST.fullmatch(path.name):
             for row in read_table(path):
-                label = Path(typed_path(row)).parent.name or row.cells.get("label", "")
+                named, own = Path(typed_path(row)).parent.name, row.cells.get("label", "")
+                # UCF101's test lists have no label, and its training lists a number.
+                label = named if "list" in path.name[:9].lower() and named else own or named
                 entry = Entry(row, label, row.cells.get("group", ""), match[1].lower())
                 lists.setdefault(int(match[2] or 1), []).append(entry)
     return lists

@@ -1,14 +1,15 @@
 """The evaluation protocol: from labelled videos to splits that leak nothing that can be seen."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tbrnet.features.dataset.folds import Indices, deal, hold_out
-from tbrnet.features.dataset.groups import FILE, PUBLIC_NAMES, connect, group_keys
+from tbrnet.features.dataset.groups import FILE, PUBLIC_NAMES, connect, group_keys, named_key
 from tbrnet.features.dataset.leaks import Exposure, inherited_key, own_exposure, refuse_seen
 from tbrnet.features.dataset.listing import check_labels
 from tbrnet.features.dataset.lists import apply_labels, apply_splits
@@ -152,8 +153,9 @@ def _parts(
     if listed:
         return {number: parts.copy for number, parts in listed.items()}, False
     if own and own.split and not protocol.folds and protocol.split in (None, own.split):
-        parts = np.where(_groups_with(plan, own.test), "test", "train")
-        parts[np.isin([video.name for video in plan.videos], own.unused)] = ""
+        unused = np.isin([video.name for video in plan.videos], own.unused)
+        tested = _groups_with(replace(plan, groups=_groups_without(plan, unused)), own.test)
+        parts = np.where(unused, "unused", np.where(tested, "test", "train"))
         plan.notes.append(f"The split is the encoder's own ({own.summary()}).")
         return {own.split: parts.copy}, False
 
@@ -179,6 +181,13 @@ def _parts(
 def _groups_with(plan: Plan, keys: Sequence[str]) -> NDArray[np.bool_]:
     wanted = set(keys)
     return np.isin(plan.groups, plan.groups[[not wanted.isdisjoint(own) for own in plan.keys]])
+
+
+def _groups_without(plan: Plan, dropped: NDArray[np.bool_]) -> Indices:
+    """A copy that is left out no longer ties its own group to its twin's."""
+    if not dropped.any():
+        return plan.groups
+    return connect([set() if out else own for out, own in zip(dropped, plan.keys, strict=True)])
 
 
 def _chosen(numbers: list[int], protocol: Protocol, own: Exposure | None) -> list[int]:
@@ -245,11 +254,7 @@ def _drop_copies(plan: Plan, parts: Parts, kept: str, others: tuple[str, ...]) -
 
 
 def _refuse_shared_groups(plan: Plan, parts: Parts, name: str) -> None:
-    groups = plan.groups
-    if "copy" in parts:  # a dropped copy no longer ties its own group to its twin's
-        groups = connect(
-            [set() if p == "copy" else k for p, k in zip(parts, plan.keys, strict=True)]
-        )
+    groups = _groups_without(plan, np.isin(parts, ("copy", "unused")))
     for held, others in (("test", ("train", "val")), ("val", ("train",))):
         learning = np.isin(parts, others)
         shared = np.flatnonzero((parts == held) & np.isin(groups, groups[learning]))
@@ -268,7 +273,15 @@ def _check_ungrouped(plan: Plan, protocol: Protocol, looks: Looks, are_our_folds
     """Where no group is known, say so, and stop if clips seem to share recordings."""
     if empty := [split.number for split in plan.splits if not len(split.test)]:
         raise UserError(f"Split {empty[0]} has no test video. To train without one, give --final.")
-    alone = np.array([all(key.startswith(FILE) for key in own) for own in plan.keys])
+    files = Counter(folder for folder, _ in {(v.subfolder.casefold(), v.file) for v in plan.videos})
+
+    def is_alone(video: Video, keys: set[str]) -> bool:
+        """A subfolder that holds one clip names no person or place."""
+        is_own = files[video.subfolder.casefold()] == 1 and not (protocol.group_by or video.group)
+        own = named_key(video.subfolder, protocol.group_prefix) if is_own else None
+        return all(key.startswith(FILE) or key == own for key in keys)
+
+    alone = np.array(list(map(is_alone, plan.videos, plan.keys)))
     if not alone.any():
         return
     plan.notes.append(

@@ -49,6 +49,13 @@ def import_features(path: str | Path, store: str | Path, *, segments: int | None
     with _opened(path) as (items, ours):
         width, segments, dtype = _layout(items, path, segments)
 
+        strangers = [item.video.name for item in items if not item.video.content]
+        if strangers and ours and ours["header"]["exposures"]:
+            raise UserError(
+                f"{some(strangers)} were not exported under these names, so tbrnet can't tell "
+                "whether their encoder trained on them. Restore the names, and use --labels."
+            )
+
         def sequence(item: Item) -> NDArray[Any]:
             x = np.asarray(item.load(), dtype).reshape(-1, width)
             return x if len(x) == segments else (pooling(len(x), segments) @ x).astype(dtype)

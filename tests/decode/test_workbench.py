@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tbrnet.features.store.writer import Writer
 
 ONE = {"protocol": Protocol(split=1), "running": Running(seeds=1)}
 TINY = DecoderTraining(preset="tiny")
+ALONE = DecoderTraining(preset="tiny", add_probe=False)
 WORDS = ("--preset", "tiny", "--split", 1, "--seeds", 1)
 
 
@@ -45,7 +48,7 @@ def test_table_4_narrows_once_a_split_and_resumes(store, tmp_path, monkeypatch):
         real_put(writer, key, cell, weights)
         puts.extend([key] if cell else [])
 
-    settings = {"training": DecoderTraining(preset="tiny", retrain=False), **ONE}
+    settings = {"training": replace(ALONE, retrain=False), **ONE}
     monkeypatch.setattr(
         Preparation, "narrowed", lambda *a, **k: narrowings.append(1) or real_narrowed(*a, **k)
     )
@@ -114,9 +117,17 @@ def test_sweeps_from_options_and_toml(cli, store, tmp_path):
 
 def test_the_winner_is_chosen_on_validation(store, tmp_path):
     run = tbrnet.ablate(
-        store, tmp_path / "run", sweep={"learning_rate": [1e-9, 1e-2]}, training=TINY, **ONE
+        store, tmp_path / "run", sweep={"learning_rate": [1e-9, 1e-2]}, training=ALONE, **ONE
     )
     assert run.best.settings["learning_rate"] == 1e-2
+
+
+def test_an_untrained_decoder_answers_as_the_probe_unless_it_stands_alone(store, tmp_path):
+    sweep = {"add_probe": [True, False], "learning_rate": 1e-9}
+    run = tbrnet.ablate(store, tmp_path / "run", sweep=sweep, training=TINY, **ONE)
+    (split,) = run.manifest.splits
+    both, alone, probe = (np.log(run.cell(row, split, 0).scores) for row in run.manifest.rows)
+    assert (2 * both - alone - probe).std(axis=1).max() < 0.02 * probe.std()
 
 
 def test_a_users_module_joins_the_table(store, tmp_path):

@@ -126,6 +126,10 @@ def test_the_warm_start_stays_with_its_store_until_outgrown(videos, tmp_path, mo
         tbrnet.extract_features(videos, store)
     assert tbrnet.extract_features(videos, store, extraction=Extraction(keep_fit=True)).added == 12
     assert Store(store).header.fingerprint == first.fingerprint
+    with monkeypatch.context() as offline, pytest.raises(TypeError):
+        offline.setattr(sourcing, "weights_file", None)
+        tbrnet.extract_features(videos, store, extraction=Extraction(refit=True))
+    assert tbrnet.inspect(store)["done"] == 18
     assert tbrnet.extract_features(videos, store, extraction=Extraction(refit=True)).added == 18
     assert len(Store(store).header.fitted_on) == 18
     assert Store(store).header.fingerprint != first.fingerprint

@@ -5,15 +5,18 @@ import sys
 from dataclasses import replace
 
 import pytest
+import timm
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from synthetic import write_videos
 
 import tbrnet
 from tbrnet import EncoderTraining, LeakError, Protocol, Reading
-from tbrnet.extract.encoders import catalog
+from tbrnet.extract.encoders import catalog, hub, saved
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
 from tbrnet.extract.training.checkpoint import Checkpoint
+from tbrnet.extract.video.readers import Readers
+from tbrnet.features.dataset import identity
 
 TINY = EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8)
 BY_TAKE = Protocol(group_by=r"take\d", folds=3)
@@ -116,13 +119,42 @@ def test_two_processes_and_accumulation_equal_one(trained, shared_videos, tmp_pa
 
 
 def test_frozen_stages_stay_as_they_were(trained, shared_videos, tmp_path):
-    train(shared_videos, tmp_path, init=trained, frozen_stages=3)
+    train(shared_videos, tmp_path, Protocol(), init=trained, frozen_stages=3)
+    assert saved.exposures_of(tmp_path)[-1].group_by == BY_TAKE.group_by
     changed = {
         n.split(".")[1]
         for n, x in weights(tmp_path).items()
         if "stages" in n and not x.equal(weights(trained)[n])
     }
     assert changed == {"3", "4"}
+
+
+def test_freezing_does_not_change_the_start(shared_videos, tmp_path, monkeypatch):
+    """The gates start at nothing also in the stages that will not train."""
+    monkeypatch.setitem(catalog.TRAINABLE, "stinp-1", (Stinp, StinpConfig(depths="18", size=32)))
+    save_file(timm.create_model("resnet18").state_dict(), tmp_path / "resnet")
+    monkeypatch.setattr(hub, "weights_file", lambda _: tmp_path / "resnet")
+    train(shared_videos, tmp_path / "e", encoder="stinp-1", frozen_stages=5, epochs=1)
+    assert not any(x.any() for name, x in weights(tmp_path / "e").items() if "gates" in name)
+
+
+def test_a_finished_training_reads_no_video(trained, shared_videos, monkeypatch):
+    monkeypatch.setattr(identity, "file_hash", None)
+    monkeypatch.setattr(Readers, "read", None)
+    assert train(shared_videos, trained, cache_limit=0).manifest.finished
+
+
+def test_a_trained_encoder_is_not_taken_for_its_name(trained, shared_videos, tmp_path, monkeypatch):
+    tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder=trained)
+    with pytest.raises(tbrnet.UserError, match="weights is"):
+        tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder="tiny")
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "tiny").parent)
+    with pytest.raises(tbrnet.OptionError, match=r"\./tiny"):
+        tbrnet.extract_features(shared_videos, "other", encoder="tiny")
+    tbrnet.export_features("s", "npy")
+    (tmp_path / "npy/take0_up.mp4.npy").rename(tmp_path / "npy/other.npy")
+    with pytest.raises(tbrnet.UserError, match="Restore the names"):
+        tbrnet.import_features("npy", "back")
 
 
 def test_the_decoder_takes_the_encoders_split_and_no_other(trained, videos, tmp_path):

@@ -16,6 +16,7 @@ from tbrnet.extract.video import readers
 from tbrnet.extract.video.clip import Clip, Crop, read_clip
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.identity import file_hash
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
 
@@ -147,6 +148,13 @@ def test_a_truncated_file_is_never_whole(tmp_path, name, share):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share) | 1])
     with pytest.raises(VideoError, match="truncated"):
         read(path)
+
+
+def test_a_file_must_be_the_one_that_was_hashed(tmp_path):
+    path = write_video(tmp_path / "a.mp4", ramp(9))
+    assert read(path, stamp="another machine's", content=file_hash(path)).rgb.any()
+    with pytest.raises(VideoError, match="changed"):
+        read(path, stamp="older", content="other")
 
 
 def test_files_that_are_no_videos(tmp_path):

@@ -52,6 +52,7 @@ def test_each_person_is_left_out_once():
     [
         [video("a/v_Run_g01_c01.avi"), video("a/v_Run_g01_c02.mp4")],
         [video("a/My_film_a_f_cm_np1_fr_med_0.avi"), video("a/My_film_a_u_nm_np2_le_goo_11.avi")],
+        [video(f"a/v_Run_g01_c0{clip}/rgb") for clip in (1, 2)],
         [video("a/x.mp4", content="same"), video("a/y.mp4", content="same")],
         [video(f"a/x.mp4#{t}-", content="same", start=t) for t in (1, 2)],
         [video("a/ann/1.mp4", subfolder="ann"), video("b/Ann/2.mp4", subfolder="Ann")],
@@ -144,6 +145,35 @@ def test_look_alikes_ask_for_groups():
     assert make_plan(people(), Protocol(ungrouped=True), looks=looks).splits
     fixed_camera = make_plan(people(), Protocol(), looks=lambda v: looks(v[:1] * len(v)))
     assert "does not cover new people" in fixed_camera.notes[-1]
+
+
+def test_a_folder_for_each_clip_is_no_group():
+    videos = [replace(v, subfolder=v.name.replace("/", "")) for v in people()]
+    assert "No groups are known" in make_plan(videos, Protocol()).notes[-1]
+
+
+def test_the_encoders_own_split_survives_a_dropped_copy():
+    videos = [*people(), video("a/p1_copy", content="a/p0_1.mp4")]
+    keys = [[f"file:{v.content}" for v in people() if ("p0" in v.name) == t] for t in (False, True)]
+    own = Exposure(
+        source="e",
+        split=1,
+        train=keys[0],
+        test=keys[1],
+        unused=["a/p1_copy"],
+        group_by=BY_PERSON.group_by,
+    )
+    plan = make_plan(videos, Protocol(), [own])
+    assert names(plan, plan.splits[0].test) == {v.name for v in people() if "p0" in v.name}
+
+
+def test_mmaction2_lists_give_their_own_labels(tmp_path):
+    for part in ("train", "val"):
+        (tmp_path / f"{part}.txt").write_text(
+            "".join(f"{part}/{i}.mp4 {i % 2}\n" for i in range(4))
+        )
+    videos = [video(f"{part}/{i}.mp4", label="") for part in ("train", "val") for i in range(4)]
+    assert make_plan(videos, Protocol(splits=tmp_path)).classes == ["0", "1"]
 
 
 def test_shared_group_names_can_be_told_apart():
