@@ -1,0 +1,50 @@
+"""What each release wrote must keep opening. `formats/N` is never rewritten."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from synthetic import write_video
+
+import tbrnet
+from tbrnet.features.outputs import FORMATS
+
+KEPT = Path(__file__).with_name("formats")
+
+
+def stripes(path, step, phase):
+    """A lossless video that owes nothing to a random generator."""
+    columns = np.arange(48)[None, :, None] + np.zeros((40, 1, 3), int)
+    frames = (
+        (np.sin((columns - step * t + phase) / 3) * 100 + 128).astype(np.uint8) for t in range(8)
+    )
+    return write_video(path, frames, "ffv1", pix_fmt="bgr0")
+
+
+def test_the_current_formats_are_kept():
+    assert all((KEPT / str(version) / kind).exists() for kind, version in FORMATS.items())
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in KEPT.glob("[0-9]*")))
+def test_old_results_open_whole(version, tmp_path):
+    old = shutil.copytree(KEPT / version, tmp_path / "old")
+    for kind in ("store", "encoder", "run"):
+        facts = tbrnet.inspect(old / kind, verify=True)
+        assert (facts["kind"], facts["damaged"]) == (kind, [])
+    assert len(tbrnet.report(old / "run", old / "encoder").lines) == 5
+    assert tbrnet.import_features(old / "export", tmp_path / "imported").added == 8
+    run = tbrnet.train_decoder(
+        old / "store",
+        tmp_path / "new",
+        protocol=tbrnet.Protocol(ungrouped=True),
+        running=tbrnet.Running(seeds=1),
+    )
+    assert run.manifest.splits[0].videos == tbrnet.Run(old / "run").manifest.splits[0].videos
+
+    row = tbrnet.read_csv(old / "run/predictions.csv")[0]
+    step, phase = {"left": -1, "right": 1}[row["label"]], int(Path(row["video"]).stem)
+    (answer,) = tbrnet.predict(old / "run", stripes(tmp_path / "videos/x.mkv", step, phase))
+    assert answer.scores[row["predicted"]] == pytest.approx(float(row["probability"]), abs=0.02)
+    tbrnet.extract_features(tmp_path / "videos", old / "store")
+    assert tbrnet.inspect(old / "store")["done"] == 1
