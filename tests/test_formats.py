@@ -9,6 +9,7 @@ from synthetic import write_video
 
 import tbrnet
 from tbrnet.features.outputs import FORMATS
+from tbrnet.features.store.store import Store
 
 KEPT = Path(__file__).with_name("formats")
 
@@ -45,6 +46,11 @@ def test_old_results_open_whole(version, tmp_path):
     row = tbrnet.read_csv(old / "run/predictions.csv")[0]
     step, phase = {"left": -1, "right": 1}[row["label"]], int(Path(row["video"]).stem)
     (answer,) = tbrnet.predict(old / "run", stripes(tmp_path / "videos/x.mkv", step, phase))
-    assert answer.scores[row["predicted"]] == pytest.approx(float(row["probability"]), abs=0.02)
+    assert answer.scores[row["predicted"]] == pytest.approx(float(row["probability"]), abs=2e-3)
     tbrnet.extract_features(tmp_path / "videos", old / "store")
-    assert tbrnet.inspect(old / "store")["done"] == 1
+    store = Store(old / "store")
+    rows = [
+        index for index, video in enumerate(store.videos) if video.name in (row["video"], "x.mkv")
+    ]
+    then, now = store.read("features", rows).astype(np.float32)
+    assert np.linalg.norm(now - then) < 0.02 * np.linalg.norm(then)

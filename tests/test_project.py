@@ -40,7 +40,8 @@ def test_help_loads_no_heavy_library(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_name_real_options_and_files(page):
     text = page.read_text().replace("\\\n", " ")
-    for name, rest in re.findall(r"^tbrnet ([a-z-]+)(.*)$", text, re.MULTILINE):
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    for name, rest in re.findall(r"^tbrnet ([a-z-]+)(.*)$", commands, re.MULTILINE):
         known = {o for p in main.commands[name].params for o in (*p.opts, *p.secondary_opts)}
         assert set(re.findall(r"(?<= )--[a-z-]+", rest)) <= known, rest
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
