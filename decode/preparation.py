@@ -20,7 +20,8 @@ from tbrnet.features.progress import progress
 from tbrnet.features.runs.run import Arrays, Cell
 
 LOWERED = 0.3  # the weight tried for each layer, against 1
-CLEAR_GAIN = 0.9  # the validation loss must fall to this share
+FEWEST_GROUPS = 5  # to validate that on: one person's videos favour a stream by chance
+STANDARD_ERRORS = 2.5  # by which the groups' mean loss must fall
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,13 @@ class Preparation:
         """Weigh the streams: lower a layer where that clearly helps on the validation videos."""
         (best, penalty), balance = self.tuned, [1.0] * len(self.widths)
         train, val = self.tables
-        for index in range(len(balance)) if len(balance) > 1 and len(val.labels) else ():
+        groups = np.unique(self.plan.groups[self.split.val], return_inverse=True)[1]
+        can_tell = len(balance) > 1 and len(set(groups)) >= FEWEST_GROUPS
+        for index in range(len(balance)) if can_tell else ():
             trial = [LOWERED if i == index else weight for i, weight in enumerate(balance)]
             fitted = probe.fit([train], self.classes, self.widths, penalty, trial, best, 15)
-            if fitted.validate(val)[1] < CLEAR_GAIN * best.validate(val)[1]:
+            gains = np.bincount(groups, (best.losses(val) - fitted.losses(val)).numpy())
+            if gains.mean() > STANDARD_ERRORS * gains.std(ddof=1) / len(gains) ** 0.5:
                 best, balance = fitted, trial
         return best, balance
 

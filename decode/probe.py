@@ -71,6 +71,10 @@ class Probe:
     def __call__(self, means: Tensor) -> Tensor:
         return torch.addmm(self.bias, means - self.centre, self.weights)
 
+    def losses(self, table: Table) -> Tensor:
+        loss = nn.CrossEntropyLoss(reduction="none")
+        return torch.cat([loss(self(x), labels) for x, labels in table])
+
     def validate(self, table: Table) -> tuple[float, float]:
         """Return top-1 in percent, and the mean loss."""
         return quality(torch.cat([self(x) for x, _ in table]), table.labels)
