@@ -166,9 +166,9 @@ def test_stores_are_compared_and_joined(tmp_path):
 
 
 def test_a_stream_of_noise_is_weighed_down(tmp_path):
-    random, labels = np.random.default_rng(0), np.arange(120) % 3
-    features = random.normal(size=(120, 1, 400))
-    features[..., :200] += 0.25 * random.normal(size=(3, 1, 200))[labels]
+    random, labels = np.random.default_rng(0), np.arange(480) % 3
+    features = random.normal(size=(480, 1, 1000))
+    features[..., :500] += 0.15 * random.normal(size=(3, 1, 500))[labels]
     (task,) = workbench.tasks_for(
         [write_store(tmp_path / "s", features, list(map(str, labels)))], Protocol(split=1)
     )
