@@ -27,7 +27,9 @@ from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.progress import log, progress
 from tbrnet.features.store.header import Header, refuse_other_recipe
 from tbrnet.features.store.writer import ENCODER_FOLDER, Extracted, Filled, Writer
+from tbrnet.features.threads import write_behind
 
+WRITE_BATCH = 32
 FEW_VIDEOS = 40  # a warm start fitted on fewer is outgrown by
 OUTGROWN = 5  # this many times as many
 DEFAULTS = {"precision": "float32", "views": 0, "all_layers": False}
@@ -107,11 +109,7 @@ def fill_store(
         if todo:
             where = extraction.scheduler, hardware, readers
             results = _results(writer, todo, inference, encoder, *where)
-            for row, result in progress(results, "Extracting", len(todo)):
-                if isinstance(result, VideoError):
-                    writer.fail(row, str(result))
-                else:
-                    writer.put([row], {name: [x] for name, x in result.by_array().items()})
+            write_behind(writer.record, progress(results, "Extracting", len(todo)), WRITE_BATCH)
         return writer.summary(todo)
 
 

@@ -27,3 +27,19 @@ def map_ahead(
             yield waiting.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def write_behind(write: Callable[[list[T]], None], items: Iterable[T], most: int) -> None:
+    """Pass each item to `write` in another thread. Those that arrive meanwhile go in one call."""
+    waiting: list[T] = []
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: None)
+        try:
+            for item in items:
+                waiting.append(item)
+                if writing.done() or len(waiting) >= most:
+                    writing.result()
+                    writing, waiting = pool.submit(write, waiting), []
+        finally:
+            writing.result()
+            write(waiting)

@@ -20,7 +20,7 @@ from zarr.codecs import Crc32cCodec
 
 from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import UserError
+from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.outputs import PARTIAL, refuse_foreign, versioned
 from tbrnet.features.store.header import Header
 from tbrnet.features.store.place import Place
@@ -217,9 +217,15 @@ class Writer(Store):
             array.oindex[np.asarray(rows)] = np.asarray(values, array.dtype)
         self._mark(rows, status="done", error="")
 
-    def fail(self, row: int, cause: str) -> None:
-        self._mark([row], status="failed", error=cause)
-        self._erase(row)
+    def record(self, results: Sequence[tuple[int, Extracted | VideoError]]) -> None:
+        """Store each row's features, or why it has none."""
+        good = {row: x.by_array() for row, x in results if isinstance(x, Extracted)}
+        names = next(iter(good.values()), {})
+        self.put(list(good), {name: [arrays[name] for arrays in good.values()] for name in names})
+        for row, result in results:
+            if isinstance(result, VideoError):
+                self._mark([row], status="failed", error=str(result))
+                self._erase(row)
 
     def _mark(self, rows: Sequence[int], **state: Any) -> None:
         for row in rows:
