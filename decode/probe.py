@@ -14,7 +14,7 @@ PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0)  # on half the squared weights, beside the
 UNTUNED_PENALTY = 1e2
 ITERATIONS = 40
 BLOCK_VALUES = 8_000_000
-HELD_VALUES = 150_000_000
+HELD_VALUES = 40_000_000
 
 
 class Table:
