@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,16 +44,11 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
             as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))
             network, _ = fit(as_long, second)
     logits, attention = evaluate(network, (second or first).test, job.classes, job.device)
-    best: dict[str, Any] = {
-        k: curve[history.best_epochs - 1] for k, curve in history.curves.items()
-    }
-    cell = Cell(
-        scores=logits.softmax(dim=1).numpy(),
-        attention=None if attention is None else attention.numpy(),
-        val_top1=best.get("val_top1"),
-        val_loss=best.get("val_loss"),
-        curves=history.curves,
-        chosen={"epochs": history.best_epochs},
+    cell = Cell.after_epochs(
+        history.best_epochs,
+        history.curves,
+        logits.softmax(dim=1).numpy(),
+        None if attention is None else attention.numpy(),
     )
     return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -206,13 +206,10 @@ class _Bench:
         narrowing = vars((second or first).narrowing)
         self.writer.put(shared, None, {k: x.numpy() for k, x in narrowing.items() if x is not None})
 
-        base = Job(DecoderTraining(), 0, preparation.classes, self.device)
+        classes = preparation.classes
         jobs = [
-            (
-                key,
-                replace(base, settings=settings_of(r), seed=s, factory=self.modules.get(r.decoder)),
-            )
-            for key, (r, s) in cells.items()
+            (key, Job(settings_of(row), seed, classes, self.device, self.modules.get(row.decoder)))
+            for key, (row, seed) in cells.items()
         ]
         if self.client:
             for _, result in cluster.spread(self.client, _work_alone, jobs, first, second):

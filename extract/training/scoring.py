@@ -49,11 +49,5 @@ def cell_of(name: str, scores: Layers, plan: Plan, history: History) -> Cell:
     }
     if f"{name}.top1" in history.curves:
         curves |= {f"val_{key}": history.curves[f"{name}.{key}"] for key in ("top1", "loss")}
-    best = {key: curve[history.best_epochs - 1] for key, curve in curves.items()}
-    return Cell(
-        scores=scores.get(name, torch.empty(0, max(1, len(plan.classes)))).numpy(),
-        val_top1=best.get("val_top1"),
-        val_loss=best.get("val_loss"),
-        curves=curves,
-        chosen={"epochs": history.best_epochs},
-    )
+    own = scores.get(name, torch.empty(0, max(1, len(plan.classes))))
+    return Cell.after_epochs(history.best_epochs, curves, own.numpy())

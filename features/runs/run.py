@@ -97,6 +97,25 @@ class Cell:
     curves: dict[str, list[float]] = field(default_factory=dict)  # a value for each epoch
     chosen: dict[str, Any] = field(default_factory=dict)  # what validation picked
 
+    @classmethod
+    def after_epochs(
+        cls,
+        epochs: int,
+        curves: dict[str, list[float]],
+        scores: NDArray[np.float32],
+        attention: NDArray[np.float32] | None = None,
+    ) -> Self:
+        """Take the validation scores from `curves`, at the epoch that was kept."""
+        kept = {name: curve[epochs - 1] for name, curve in curves.items()}
+        return cls(
+            scores=scores,
+            attention=attention,
+            val_top1=kept.get("val_top1"),
+            val_loss=kept.get("val_loss"),
+            curves=curves,
+            chosen={"epochs": epochs},
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
