@@ -1,4 +1,4 @@
-"""Unlabelled frames on which to fit the warm start."""
+"""Unlabelled frames on which to fit the warm start, and to calibrate int8."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -51,12 +51,20 @@ def sample_frames(videos: Sequence[Video], sampling: Sampling, readers: Readers)
     if not frames:
         raise UserError(f"No video could be read ({cause}).")
     frames = [frames[index] for index in random.permutation(len(frames))[:FRAMES]]
-    if missing := FRAMES - len(frames):
-        from sklearn.datasets import load_sample_images  # a second to import, and seldom needed
-
-        photographs = load_sample_images().images
-        frames += [_cut_outs(photographs, sampling, random) for _ in range(missing)]
+    frames += made_up_frames(FRAMES - len(frames), sampling, random)
     return Samples(np.stack([f[0] for f in frames]), np.stack([f[1] for f in frames]), contents)
+
+
+def made_up_frames(
+    count: int, sampling: Sampling, random: np.random.Generator
+) -> list[tuple[Image, NDArray[np.int8]]]:
+    """Return frames and their flow, each (1, size, size, channel), for when videos are few."""
+    if count <= 0:
+        return []
+    from sklearn.datasets import load_sample_images  # a second to import, and seldom needed
+
+    photographs = load_sample_images().images
+    return [_cut_outs(photographs, sampling, random) for _ in range(count)]
 
 
 def _cut_outs(

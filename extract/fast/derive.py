@@ -10,7 +10,7 @@ from tbrnet.extract.encoders.base import Layers
 from tbrnet.extract.encoders.layers import Conv, ConvNorm, Strength
 from tbrnet.extract.fast import winograd
 from tbrnet.extract.fast.direct import DirectConv, FramePool, PairPool
-from tbrnet.extract.fast.int8 import Int8Conv, Range, is_native
+from tbrnet.extract.fast.int8 import Int8Conv, Range, integers_win
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -47,11 +47,17 @@ class Folded(nn.Module):
         kernel, frames = self.kernel, x.shape[2]
         if kernel.shape[2] == 3 and (frames == 1 or not kernel[:, :, ::2].any()):
             kernel = kernel[:, :, 1:2]  # the outer taps are zero, or see only padding
-        if self.input_range is not None:
-            return Int8Conv(kernel, self.bias, self.stride, self.input_range, is_native(x.device))
-        if not self.is_half and winograd.suits(kernel, self.stride, x):
-            return winograd.WinogradConv(kernel, self.bias, x)
-        return DirectConv(kernel, self.bias, self.stride)
+        has_winograd = not self.is_half and winograd.suits(kernel, self.stride, x)
+
+        def in_floats(weights: Tensor) -> nn.Module:
+            if has_winograd:
+                return winograd.WinogradConv(weights, self.bias, x)
+            return DirectConv(weights, self.bias, self.stride)
+
+        if self.input_range is None:
+            return in_floats(kernel)
+        fallback = None if integers_win(x.device, has_winograd) else in_floats
+        return Int8Conv(kernel, self.bias, self.stride, self.input_range, fallback)
 
 
 def fold_shortcut(layer: nn.Module, shortcut: nn.Module) -> Folded:

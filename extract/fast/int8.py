@@ -1,6 +1,7 @@
 """A convolution in 8-bit integers: one range for its input, and a scale for each kernel."""
 
-import platform
+from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -9,48 +10,73 @@ from torch import Tensor, nn
 # machine computes the same sums.
 WEIGHT_LEVELS = 63
 INPUT_LEVELS = 255
+ALIKE = (0.97, 0.8, 0.8)  # the correlation of neighbouring inputs, in time, height and width
 
 Range = tuple[float, float]
 
 
+def rounded(kernel: Tensor) -> tuple[Tensor, Tensor]:
+    """Return (out, in, frame, height, width) as whole levels, and each output's step.
+
+    Neighbouring inputs are alike, so each tap's rounding error is made up for by the taps after it
+    (Frantar et al.'s GPTQ, with a fixed covariance). Rounding each tap alone would erase the many
+    small weights that training adds beside a warm start's kernel.
+    """
+    steps = kernel.abs().flatten(1).amax(dim=1).clamp(min=1e-12) / WEIGHT_LEVELS
+    taps = (kernel / steps.view(-1, 1, 1, 1, 1)).flatten(2).flatten(0, 1).T.contiguous()
+    places = [torch.arange(side, dtype=torch.float64) for side in kernel.shape[2:]]
+    along = [alike ** (at[:, None] - at).abs() for alike, at in zip(ALIKE, places, strict=True)]
+    factor = torch.linalg.cholesky(reduce(torch.kron, along).inverse())
+    shares = (factor / factor.diagonal()).float()
+    errors = torch.empty_like(taps)
+    for index, tap in enumerate(taps):
+        wanted = torch.addmv(tap, errors[:index].T, shares[index, :index], alpha=-1)
+        torch.round(wanted, out=tap).clamp_(-WEIGHT_LEVELS, WEIGHT_LEVELS)
+        torch.sub(wanted, tap, out=errors[index])
+    return taps.T.reshape(kernel.shape), steps
+
+
 class Int8Conv(nn.Module):
-    """Runs through oneDNN on x86. Elsewhere it does the same sums in floats, slowly."""
+    """Runs through oneDNN, or does the same sums in the layer that `in_floats` builds."""
 
     def __init__(
-        self, kernel: Tensor, bias: Tensor, stride: int, span: Range, native: bool
+        self,
+        kernel: Tensor,
+        bias: Tensor,
+        stride: int,
+        span: Range,
+        in_floats: Callable[[Tensor], nn.Module] | None,
     ) -> None:
         super().__init__()
         low, high = min(span[0], 0.0), max(span[1], 1e-6)
         self.step = (high - low) / INPUT_LEVELS
         self.zero = round(-low / self.step)
-        steps = kernel.abs().flatten(1).amax(dim=1).clamp(min=1e-12) / WEIGHT_LEVELS
-        levels = (kernel / steps.view(-1, 1, 1, 1, 1)).round()
-        self.steps, self.bias = nn.Buffer(steps), nn.Buffer(bias)
-        self.geometry = [1, stride, stride], [side // 2 for side in kernel.shape[2:]], [1, 1, 1], 1
-        self.packed = None
-        if native:
-            self.packed = torch.ops.onednn.qconv_prepack(
+        levels, steps = rounded(kernel)
+        self.floats = in_floats and in_floats(levels * (steps * self.step).view(-1, 1, 1, 1, 1))
+        if self.floats is None:
+            padding = [side // 2 for side in kernel.shape[2:]]
+            self.geometry = [1, stride, stride], padding, [1, 1, 1], 1
+            packed = torch.ops.onednn.qconv_prepack(
                 levels.to(torch.int8), steps, self.step, self.zero, *self.geometry, None
             )
-        self.levels = nn.Buffer(torch.empty(0) if native else levels)
+            self.weights = packed, steps, torch.zeros(len(steps), dtype=torch.int64), bias
 
     def forward(self, x: Tensor) -> Tensor:
-        rounded = torch.add(x.new_tensor(self.zero + 0.5), x, alpha=1 / self.step)
-        levels = rounded.clamp_(0, INPUT_LEVELS).to(torch.uint8)
-        if self.packed is None:
-            sums = nn.functional.conv3d(
-                levels.float() - self.zero, self.levels, None, *self.geometry
-            )
-            shape = (-1, 1, 1, 1)
-            return torch.addcmul(self.bias.view(shape), sums, (self.steps * self.step).view(shape))
-        zeros = torch.zeros(len(self.steps), dtype=torch.int64)
-        operands = levels, self.step, self.zero, self.packed, self.steps, zeros, self.bias
-        out: Tensor = torch.ops.onednn.qconv_pointwise(
-            *operands, *self.geometry, 1.0, 0, torch.float32, "none", [], ""
+        levels = (x * (1 / self.step)).round_().clamp_(-self.zero, INPUT_LEVELS - self.zero)
+        if self.floats is not None:
+            out: Tensor = self.floats(levels)
+            return out
+        levels = levels.add_(self.zero) if self.zero else levels
+        whole = levels.to(torch.int16).to(torch.uint8)  # torch's direct cast is not vectorised
+        out = torch.ops.onednn.qconv_pointwise(
+            *(whole, self.step, self.zero, *self.weights, *self.geometry),
+            *(1.0, 0, torch.float32, "none", [], ""),
         )
         return out
 
 
-def is_native(device: torch.device) -> bool:
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
+def integers_win(device: torch.device, against_winograd: bool) -> bool:
+    """Bytes multiply twice as fast as floats with AVX2. It takes VNNI to beat Winograd."""
+    needed = ("avx512_vnni", "avx_vnni") if against_winograd else ("avx2",)
+    has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return has_onednn and any(map(torch.cpu.get_capabilities().get, needed))

@@ -9,7 +9,8 @@ from tbrnet.extract.encoders import catalog
 from tbrnet.extract.encoders.base import seed_weights
 from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
-from tbrnet.extract.fast.int8 import Int8Conv, is_native
+from tbrnet.extract.fast import derive
+from tbrnet.extract.fast.int8 import Int8Conv, integers_win, rounded
 from tbrnet.extract.fast.winograd import WinogradConv, WinogradFunction
 from tbrnet.extract.inference import CPU, Inference, as_input, blank_segment
 from tbrnet.extract.settings import CONNECTIONS, Variant
@@ -95,19 +96,29 @@ def test_winograds_gradients_equal_torchs(frames, taps):
     assert max(map(error, *pairs)) < 1e-5
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_int8_is_the_same_sum_with_and_without_onednn(stride):
+@pytest.mark.skipif(not integers_win(CPU, False), reason="oneDNN's int8 needs x86")
+@pytest.mark.parametrize(("stride", "low"), [(1, 0), (1, -1), (2, -1)])
+def test_int8_is_the_same_sum_in_integers_and_in_floats(stride, low, monkeypatch):
     torch.manual_seed(0)
-    x, kernel, bias = (
-        torch.rand(2, 32, 4, 9, 9) * 5 - 1,
-        torch.randn(16, 32, 3, 3, 3),
-        torch.randn(16),
-    )
-    native, emulated = (
-        Int8Conv(kernel, bias, stride, (-1, 4), n)(x) for n in (is_native(CPU), False)
-    )
-    assert error(native, emulated) < 1e-5
-    assert 1e-4 < error(native, functional.conv3d(x, kernel, bias, (1, stride, stride), 1)) < 0.03
+    x = torch.empty(2, 64, 4, 9, 9).uniform_(low, 4)
+    kernel, bias, results = torch.randn(16, 64, 3, 3, 3), torch.randn(16), []
+    for native in (True, False):
+        monkeypatch.setattr(derive, "integers_win", lambda *_, native=native: native)
+        layer = derive.Folded(kernel, bias, stride)
+        layer.input_range = low, 4
+        results.append(layer(x))
+        assert isinstance(layer.chosen, Int8Conv) and (layer.chosen.floats is None) == native
+    assert error(*results) < 1e-5
+    exact = functional.conv3d(x, kernel, bias, (1, stride, stride), 1)
+    assert 1e-4 < error(results[0], exact) < 0.03
+
+
+def test_rounding_keeps_the_sum_of_taps_that_are_each_below_half_a_step():
+    kernel = torch.full((1, 1, 3, 3, 3), 0.3)
+    kernel[0, 0, 1, 1, 1] = 63
+    levels, steps = rounded(kernel)
+    assert steps == 1 and torch.equal(levels, levels.round()) and levels.abs().max() <= 63
+    assert abs(levels.sum() - (63 + 26 * 0.3)) < 1
 
 
 def test_a_batch_shrinks_when_memory_runs_out(monkeypatch):

@@ -29,6 +29,11 @@ def features(path, array="features"):
     return store.read(array, rows)
 
 
+def centred_cosine(*stores):
+    flat = [torch.tensor(features(path)).float().flatten(0, 1) for path in stores]
+    return torch.cosine_similarity(*(x - x.mean(dim=0) for x in flat)).mean()
+
+
 @pytest.fixture
 def filled(shared_out, videos, tmp_path):
     store = shutil.copytree(shared_out / "features.zarr", tmp_path / "s")
@@ -91,13 +96,15 @@ def test_int8_is_calibrated_once(videos, shared_out, tmp_path):
     (tmp_path / "up").rename(videos / "up")
     assert tbrnet.extract_features(videos, tmp_path / "s").added == 6
     assert Store(tmp_path / "s").header == header and len(header.calibrated_on) == 12
-    ours, exact = (
-        torch.tensor(features(p)).float().flatten(0, 1)
-        for p in (tmp_path / "s", shared_out / "features.zarr")
-    )
-    assert (
-        0.9 < torch.cosine_similarity(ours - ours.mean(0), exact - exact.mean(0)).mean() < 0.99999
-    )
+    assert 0.98 < centred_cosine(tmp_path / "s", shared_out / "features.zarr") < 0.99999
+
+
+def test_int8_calibrated_on_a_still_video_keeps_room_for_motion(videos, shared_out, tmp_path):
+    write_video(tmp_path / "still/a/still.mp4", [np.full((60, 80, 3), 128, np.uint8)] * 8)
+    int8 = Extraction(precision="int8")
+    tbrnet.extract_features(tmp_path / "still", tmp_path / "s", **TINY, extraction=int8)
+    tbrnet.extract_features(videos, tmp_path / "s")
+    assert centred_cosine(tmp_path / "s", shared_out / "features.zarr") > 0.98
 
 
 def test_a_value_that_overflows_fails_its_video(shared_videos, tmp_path):
