@@ -28,7 +28,7 @@ from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.plan import make_plan
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.devices import pick_device, reader_count
+from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.outputs import refuse_others_file
 from tbrnet.features.progress import progress
@@ -126,59 +126,103 @@ def predict(
     kinds = ["timeline.csv", "timeline.png"] * timeline + ["saliency.png"] * saliency
     files = _output_files(listed, Path(out), kinds)
     window = window_seconds or float(np.median([s.clip_seconds or 1 for s in manifest.splits]))
-    totals: dict[int, Tensor] = {}
-    spans: dict[int, tuple[float, float]] = {}
-    errors: dict[int, str] = {}
-    device = pick_device(hardware.device)
-    with Readers(reader_count(hardware.workers, device), str(device)) as readers:
+    tallies = [_Tally(video, own) for video, own in zip(listed, files, strict=True)]
+    with Readers.feeding(pick_device(hardware.device), hardware.workers) as readers:
         passes = trained.by_sources()
         for number, (sources, model) in enumerate(passes, start=1):
-            lives = {
-                n: LiveEncoder(s, trained.run.folder, offered, readers) for n, s in sources.items()
-            }
-            whole = () if timeline else progress(_encoded(lives, listed), "Predicting", len(listed))
-            for index, encoded in enumerate(whole):
-                with _noting(errors, index):
-                    with torch.no_grad():
-                        scores = model(trained.features(_tensors(encoded))[None])
-                    totals[index] = totals.get(index, 0) + scores
-                    if saliency and number == len(passes):
-                        label = int(totals[index].argmax())
-                        _explain(
-                            trained, model, lives, encoded, listed[index], label, files[index][0]
-                        )
-            for index, video in enumerate(listed) if timeline else ():
-                with _noting(errors, index):
-                    spans[index] = start, end = next(iter(lives.values())).seconds(video)
-                    edges = np.linspace(
-                        start, end, max(1, round((end - start) / window)) + 1
-                    ).tolist()
-                    cuts = [replace(video, start=a, end=b) for a, b in pairwise(edges)]
-                    blocks = (trained.features(_tensors(e)) for e in _encoded(lives, cuts))
-                    shape = (len(cuts) * trained.selection.segments, len(manifest.classes))
-                    total = totals.setdefault(index, torch.zeros(shape))
-                    slide(progress(blocks, "Timeline", len(cuts)), model, total)
-            del lives
+            folder = trained.run.folder
+            lives = {n: LiveEncoder(s, folder, offered, readers) for n, s in sources.items()}
+            if timeline:
+                _Voter(trained, model, lives).on_timelines(tallies, window)
+            else:
+                _Voter(trained, model, lives).on_clips(tallies, saliency and number == len(passes))
+            del lives  # one set of encoders in memory at a time
+    return [tally.answer(manifest.classes) for tally in tallies]
 
-    def answer(index: int, video: Video) -> Prediction:
-        if index in errors:
-            return Prediction(video.name, error=errors[index])
-        mean = (totals[index] / totals[index].sum(dim=1, keepdim=True)).mean(dim=0).tolist()
-        scores = dict(sorted(zip(manifest.classes, mean, strict=True), key=lambda pair: -pair[1]))
-        intervals = intervals_of(totals[index], *spans[index], manifest.classes) if timeline else []
-        if timeline:
-            write_timeline(intervals, video.name, *files[index])
-        return Prediction(video.name, next(iter(scores)), scores, intervals, files[index])
 
-    return [answer(index, video) for index, video in enumerate(listed)]
+@dataclass
+class _Tally:
+    """The votes on one video."""
+
+    video: Video
+    files: list[Path]
+    total: Tensor = field(default_factory=lambda: torch.zeros(()))  # (moment, class)
+    seconds: tuple[float, float] | None = None  # of a timeline
+    error: str = ""
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except VideoError as error:
+            self.error = str(error)
+
+    def answer(self, classes: Sequence[str]) -> Prediction:
+        if self.error:
+            return Prediction(self.video.name, error=self.error)
+        mean = (self.total / self.total.sum(dim=1, keepdim=True)).mean(dim=0).tolist()
+        scores = dict(sorted(zip(classes, mean, strict=True), key=lambda pair: -pair[1]))
+        intervals = []
+        if self.seconds:
+            intervals = intervals_of(self.total, *self.seconds, classes)
+            write_timeline(intervals, self.video.name, *self.files)
+        return Prediction(self.video.name, next(iter(scores)), scores, intervals, self.files)
 
 
 Encoded = dict[int, Extracted | VideoError]  # by the number of the store
 
 
-def _encoded(lives: dict[int, LiveEncoder], videos: Sequence[Video]) -> Iterator[Encoded]:
-    for results in zip(*(live.map(videos) for live in lives.values()), strict=True):
-        yield dict(zip(lives, results, strict=True))
+@dataclass(frozen=True)
+class _Voter:
+    """Encoders, and the splits' decoders that read their features."""
+
+    trained: Trained
+    model: Model
+    lives: dict[int, LiveEncoder]  # by the number of the store
+
+    def on_clips(self, tallies: Sequence[_Tally], explain: bool) -> None:
+        results = progress(self._encoded([t.video for t in tallies]), "Predicting", len(tallies))
+        for tally, encoded in zip(tallies, results, strict=True):
+            with tally.noting_failure():
+                with torch.no_grad():
+                    scores = self.model(self.trained.features(_tensors(encoded))[None])
+                tally.total = tally.total + scores
+                if explain:
+                    self._explain(tally, encoded)
+
+    def on_timelines(self, tallies: Sequence[_Tally], window_seconds: float) -> None:
+        trained = self.trained
+        for tally in tallies:
+            with tally.noting_failure():
+                tally.seconds = start, end = next(iter(self.lives.values())).seconds(tally.video)
+                count = max(1, round((end - start) / window_seconds))
+                edges = np.linspace(start, end, count + 1).tolist()
+                cuts = [replace(tally.video, start=a, end=b) for a, b in pairwise(edges)]
+                blocks = (trained.features(_tensors(e)) for e in self._encoded(cuts))
+                shape = count * trained.selection.segments, len(trained.run.manifest.classes)
+                tally.total = tally.total + torch.zeros(shape)
+                slide(progress(blocks, "Timeline", count), self.model, tally.total)
+
+    def _encoded(self, videos: Sequence[Video]) -> Iterator[Encoded]:
+        for results in zip(*(live.map(videos) for live in self.lives.values()), strict=True):
+            yield dict(zip(self.lives, results, strict=True))
+
+    def _explain(self, tally: _Tally, encoded: Encoded) -> None:
+        """Draw the saliency of the first encoder that the decoder reads."""
+        from tbrnet.extract.saliency import draw_saliency  # matplotlib is slow to import
+
+        trained, label = self.trained, int(tally.total.argmax())
+        tensors = {key: x.requires_grad_() for key, x in _tensors(encoded).items()}
+        self.model(trained.features(tensors)[None])[0, label].logit(1e-7).backward()
+        number, gradients, supports = next(iter(self.lives)), {}, []
+        for part in (part for own, part in trained.selection.parts if own == number):
+            x, columns = tensors[number, part.array], slice(part.start, part.start + part.width)
+            assert x.grad is not None
+            gradients[part.name] = x.grad[:, columns]
+            supports.append((x.grad * x.detach())[:, columns].sum(dim=1))
+        title = f"{tally.video.name}: {trained.run.manifest.classes[label]}"
+        support = torch.stack(supports).sum(dim=0)
+        draw_saliency(self.lives[number], tally.video, gradients, support, title, *tally.files)
 
 
 def _tensors(encoded: Encoded) -> dict[tuple[int, str], Tensor]:
@@ -190,39 +234,6 @@ def _tensors(encoded: Encoded) -> dict[tuple[int, str], Tensor]:
             (number, name): torch.from_numpy(x).float() for name, x in result.arrays.items()
         }
     return tensors
-
-
-@contextmanager
-def _noting(errors: dict[int, str], index: int) -> Iterator[None]:
-    try:
-        yield
-    except VideoError as error:
-        errors[index] = str(error)
-
-
-def _explain(
-    trained: Trained,
-    model: Model,
-    lives: dict[int, LiveEncoder],
-    encoded: Encoded,
-    video: Video,
-    label: int,
-    path: Path,
-) -> None:
-    """Draw the saliency of the first encoder that the decoder reads."""
-    from tbrnet.extract.saliency import draw_saliency  # matplotlib is slow to import
-
-    tensors = {key: x.requires_grad_() for key, x in _tensors(encoded).items()}
-    features = trained.features(tensors)
-    model(features[None])[0, label].logit(1e-7).backward()
-    number, gradients, support = next(iter(lives)), {}, []
-    for part in (part for own, part in trained.selection.parts if own == number):
-        x, columns = tensors[number, part.array], slice(part.start, part.start + part.width)
-        assert x.grad is not None
-        gradients[part.name] = x.grad[:, columns]
-        support.append((x.grad * x.detach())[:, columns].sum(dim=1))
-    title = f"{video.name}: {trained.run.manifest.classes[label]}"
-    draw_saliency(lives[number], video, gradients, torch.stack(support).sum(dim=0), title, path)
 
 
 def _output_files(videos: Sequence[Video], out: Path, kinds: list[str]) -> list[list[Path]]:

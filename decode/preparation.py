@@ -45,6 +45,7 @@ class Preparation:
         self.inputs, self.selection, self.plan, self.split = inputs, selection, plan, split
         self.classes, self.widths = len(plan.classes), selection.widths
         self.files = ExitStack()
+        self.retrained: dict[tuple[float, ...], Probe] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -90,13 +91,17 @@ class Preparation:
                 best, balance = fitted, trial
         return best, balance
 
-    def _retrained(self, start: Probe, balance: list[float] | None) -> Probe:
-        return probe.fit(self.tables, self.classes, self.widths, self.tuned[1], balance, start)
+    def _with_val(self, start: Probe, balance: list[float]) -> Probe:
+        """Fit a probe again, with the validation videos added."""
+        if (key := tuple(balance)) not in self.retrained:
+            settings = self.classes, self.widths, self.tuned[1], balance
+            self.retrained[key] = probe.fit(self.tables, *settings, start)
+        return self.retrained[key]
 
     def probe_cell(self, retrain: bool) -> tuple[Cell, Arrays]:
         fitted, penalty = self.tuned
         top1, loss = fitted.validate(self.tables[1]) if len(self.split.val) else (None, None)
-        fitted = self._retrained(fitted, None) if retrain else fitted
+        fitted = self._with_val(fitted, [1.0] * len(self.widths)) if retrain else fitted
         logits = [fitted(x.mean(dim=1)) for x in self._blocks(self.split.test, "probe")]
         scores = torch.cat([torch.empty(0, self.classes), *logits]).softmax(dim=1).numpy()
         cell = Cell(scores=scores, val_top1=top1, val_loss=loss, chosen={"penalty": penalty})
@@ -110,7 +115,7 @@ class Preparation:
         fitted = Narrowing(torch.zeros(0), None)
         if width:
             guide, balance = self.balanced
-            guide = self._retrained(guide, balance) if with_val else guide
+            guide = self._with_val(guide, balance) if with_val else guide
             fitted = narrowing.fit(self._sample(train), guide, self.widths, balance, width)
         return Narrowed(
             fitted,

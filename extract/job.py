@@ -22,7 +22,7 @@ from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.devices import pick_device, reader_count
+from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.progress import log, progress
 from tbrnet.features.store.header import Header, refuse_other_recipe
@@ -73,7 +73,7 @@ def fill_store(
     wanted |= {} if encoder is None else sourcing.describe(encoder)
     with (
         Writer.open(store) as writer,
-        Readers(reader_count(hardware.workers, device), str(device)) as readers,
+        Readers.feeding(device, hardware.workers) as readers,
     ):
         source: Sourced | None = None
         if writer.is_begun:

@@ -31,12 +31,6 @@ def free_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def reader_count(workers: int | None, device: torch.device) -> int:
-    """Beside a GPU, reading sets the pace. On a CPU a reader feeds two encoding cores or more."""
-    cores = torch.get_num_threads()
-    return workers or (max(2, cores // 2) if device.type == "cpu" else cores)
-
-
 def use_one_core() -> None:
     """Confine torch's work in the calling thread to that thread."""
     torch.get_num_threads()  # a thread's first call sets its count, and would undo ours

@@ -63,12 +63,13 @@ class Int8Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         levels = (x * (1 / self.step)).round_().clamp_(-self.zero, INPUT_LEVELS - self.zero)
-        if self.floats is not None:
-            out: Tensor = self.floats(levels)
-            return out
+        out: Tensor = (self.floats or self._in_integers)(levels)
+        return out
+
+    def _in_integers(self, levels: Tensor) -> Tensor:
         levels = levels.add_(self.zero) if self.zero else levels
-        whole = levels.to(torch.int16).to(torch.uint8)  # torch's direct cast is not vectorised
-        out = torch.ops.onednn.qconv_pointwise(
+        whole = levels.to(torch.int16).to(torch.uint8)  # a third of the direct cast's time
+        out: Tensor = torch.ops.onednn.qconv_pointwise(
             *(whole, self.step, self.zero, *self.weights, *self.geometry),
             *(1.0, 0, torch.float32, "none", [], ""),
         )

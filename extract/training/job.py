@@ -19,14 +19,15 @@ from tbrnet.extract.training.learner import Learner
 from tbrnet.extract.training.loop import Data, DivergedError, Trainer
 from tbrnet.extract.training.recipe import recipe_for
 from tbrnet.extract.training.scoring import cell_of, classifiers, held_out_scores
-from tbrnet.extract.training.start import NOTHING, check_starts, start_from
-from tbrnet.extract.training.team import join
+from tbrnet.extract.training.start import NOTHING, Start, check_starts, start_from
+from tbrnet.extract.training.teacher import Targets
+from tbrnet.extract.training.team import Team, join
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset.leaks import Exposure, own_exposure
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.plan import Looks, Plan, make_plan, unlabelled_plan
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.devices import pick_device, reader_count
+from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import digest
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
@@ -55,124 +56,142 @@ def train_encoder(
     with ExitStack() as stack:
         team = stack.enter_context(join(pick_device(hardware.device)))
         team.share(lambda: check_destination(folder))
-        count = reader_count(hardware.workers, team.device)
-        readers = stack.enter_context(Readers(count, str(team.device)))
+        readers = stack.enter_context(Readers.feeding(team.device, hardware.workers))
         listed = list_videos(videos)
         start = start_from(encoder, variant, reading, training)
-        network, sampling = start.network, start.network.sampling
-        recipe = recipe_for(
-            training, network.architecture, start.origin != NOTHING, team.device.type
-        )
-        if recipe.batch_size < team.size * recipe.accumulate:
-            raise OptionError("--batch-size is less than --accumulate times the processes.")
-        tutor = teacher.Teacher(training.teacher) if training.teacher else None
-        past = start.source.exposures + (tutor.exposures if tutor else [])
-        cache = ClipCache(cache_folder(training.cache), sampling, readers)
+        job = _Job(folder, start, training, protocol, team, readers)
+        known, plan = team.share(lambda: job.prepare(listed, reading, overwrite))
 
-        made_of = {"encoder": start.source.name, "init": start.origin} | variant_of(network)
-        made_of |= {"teacher": tutor and tutor.identity} | asdict(sampling)
-        source = Source(name=".", recipe=made_of, history=[e.summary() for e in past])
-        settings = {"preset": training.preset} | asdict(recipe)
-
-        def key_of(plan: Plan) -> str:
-            return digest([RunSplit.of(plan, plan.splits[0], [source]).key, settings])
-
-        def prepare() -> tuple[list[Video], Plan]:
-            """Check everything, and then decode. Videos that turn out unreadable leave the plan."""
-            known = recall(folder, listed, sampling.flow == "precomputed")
-            plan = _plan(known, protocol, past, bool(tutor), lambda _: None)
-            if not overwrite:
-                refuse_other_training(folder, key_of(plan))
-            if trained_key(folder) == key_of(plan):
-                return known, plan
-            _plan(known, protocol, past, bool(tutor), lambda v: read_looks(v, reading, readers))
-            used = [plan.videos[i] for part in _parts(plan) for i in part]
-            failed = cache.fill(used, training.cache_limit * 1e9)
-            known = [
-                replace(v, status="failed", error=failed[v.name]) if v.name in failed else v
-                for v in known
-            ]
-            return known, _plan(known, protocol, past, bool(tutor), lambda _: None)
-
-        known, plan = team.share(prepare)
-        (split,), key = plan.splits, key_of(plan)
-        described = RunSplit.of(plan, split, [source])
-        rows = [Row(name=n, decoder=n, settings=settings) for n in classifiers(network, plan)]
-        manifest, writer = Manifest.of([plan], [described], rows, seeds=1), None
+        names, split = classifiers(start.network, plan), job.described(plan)
+        rows = [Row(name=name, decoder=name, settings=job.settings) for name in names]
+        writer = None
         if team.leads:
+            manifest = Manifest.of([plan], [split], rows, seeds=1)
             writer = stack.enter_context(RunWriter.open(folder, manifest, overwrite))
             remember(folder, known)
-        if team.share(lambda: bool(writer and not writer.todo() and trained_key(folder) == key)):
-            return team.share(lambda: _finish(writer))
-
-        targets = None
-        if tutor:
-            used = [*split.train.tolist(), *split.val.tolist()]
-            taught = [plan.videos[index] for index in used]
-            store = team.share(lambda: tutor.extract(taught, cache.folder, reading, hardware))
-            targets = teacher.targets(
-                store, plan.videos, split.train.tolist(), used, sampling.segments
-            )
-        width = len(targets(int(split.train[0]), 0)) if targets else 0
-        learner = Learner(network, recipe, len(plan.classes), width)
-
-        def first_state() -> Checkpoint:
-            fitted_on = start.set_weights([plan.videos[index] for index in split.train], readers)
-            weights = {name: x.clone() for name, x in learner.state_dict().items()}
-            return Checkpoint(key=key, weights=weights, fitted_on=fitted_on)
-
-        state = team.share(lambda: checkpoint.load(folder, key) or first_state())
-        trainer = Trainer(
-            learner, Data(plan=plan, split=split, cache=cache, targets=targets), team, state
-        )
-
-        def keep_best(stopped: str | None) -> None:
-            learner.load_state_dict(state.weights | trainer.state.best)
-            learner.cpu().eval()
-            trained = replace(
-                start.source,
-                weights=network.weights_hash(),
-                exposures=[*past, _exposure(plan, protocol, folder, past)],
-                fitted_on=state.fitted_on,
-            )
-            epochs = trainer.state.history.best_epochs
-            record = {"key": key, "recipe": settings, "device": team.device.type, "epochs": epochs}
-            saved.save(trained, folder, record | made_of | {"stopped": stopped})
-
-        try:
-            trainer.run(lambda latest: latest.save(folder))
-        except DivergedError as error:
-            if team.leads:
-                keep_best("NaN")
-            raise UserError(
-                f"{error}\nThe last good weights are kept in {folder}; --overwrite replaces them."
-            ) from None
-        if writer:
-            keep_best(None)
-            scores = held_out_scores(learner, plan, readers, team.device)
-            for row in rows:
-                writer.put(
-                    row.key(described, 0),
-                    cell_of(row.name, scores, plan, trainer.state.history),
-                    {},
-                )
+        if team.share(lambda: bool(writer and writer.todo()) or not job.is_trained(plan)):
+            trainer = job.train(plan, job.targets(plan, reading, hardware))
+            if writer:
+                scores = held_out_scores(trainer.learner, plan, readers, team.device)
+                for row in rows:
+                    cell = cell_of(row.name, scores, plan, trainer.state.history)
+                    writer.put(row.key(split, 0), cell, {})
         return team.share(lambda: _finish(writer))
 
 
-def _plan(
-    videos: Sequence[Video],
-    protocol: Protocol,
-    past: list[Exposure],
-    has_teacher: bool,
-    looks: Looks,
-) -> Plan:
-    if has_teacher and not (protocol.labels or protocol.splits or any(v.label for v in videos)):
-        return unlabelled_plan(videos, protocol)
-    plan = make_plan(videos, protocol, past, looks, first_only=True)
-    (split,) = plan.splits
-    if protocol.final:
-        split = replace(split, train=np.union1d(split.train, split.val), val=split.val[:0])
-    return replace(plan, splits=[split])
+class _Job:
+    """What a training is made of, before its videos are known."""
+
+    def __init__(
+        self,
+        folder: Path,
+        start: Start,
+        training: EncoderTraining,
+        protocol: Protocol,
+        team: Team,
+        readers: Readers,
+    ) -> None:
+        self.folder, self.start, self.training, self.protocol = folder, start, training, protocol
+        self.team, self.readers, network = team, readers, start.network
+        is_pretrained = start.origin != NOTHING
+        self.recipe = recipe_for(training, network.architecture, is_pretrained, team.device.type)
+        if self.recipe.batch_size < team.size * self.recipe.accumulate:
+            raise OptionError("--batch-size is less than --accumulate times the processes.")
+        self.tutor = tutor = teacher.Teacher(training.teacher) if training.teacher else None
+        self.past = start.source.exposures + (tutor.exposures if tutor else [])
+        self.cache = ClipCache(cache_folder(training.cache), network.sampling, readers)
+        self.settings = {"preset": training.preset} | asdict(self.recipe)
+        self.made_of = {"encoder": start.source.name, "init": start.origin} | variant_of(network)
+        self.made_of |= {"teacher": tutor and tutor.identity} | asdict(network.sampling)
+
+    def described(self, plan: Plan) -> RunSplit:
+        source = Source(name=".", recipe=self.made_of, history=[e.summary() for e in self.past])
+        return RunSplit.of(plan, plan.splits[0], [source])
+
+    def key(self, plan: Plan) -> str:
+        return digest([self.described(plan).key, self.settings])
+
+    def is_trained(self, plan: Plan) -> bool:
+        return trained_key(self.folder) == self.key(plan)
+
+    def prepare(
+        self, listed: Sequence[Video], reading: Reading, overwrite: bool
+    ) -> tuple[list[Video], Plan]:
+        """Check everything, and then decode. Videos that turn out unreadable leave the plan."""
+        known = recall(self.folder, listed, self.cache.sampling.flow == "precomputed")
+        plan = self._plan(known)
+        if not overwrite:
+            refuse_other_training(self.folder, self.key(plan))
+        if self.is_trained(plan):
+            return known, plan
+        # The look-alike check reads every video, so it waits for the checks that read none.
+        self._plan(known, lambda videos: read_looks(videos, reading, self.readers))
+        used = [plan.videos[index] for part in _parts(plan) for index in part]
+        failed = self.cache.fill(used, self.training.cache_limit * 1e9)
+        known = [
+            replace(v, status="failed", error=failed[v.name]) if v.name in failed else v
+            for v in known
+        ]
+        return known, self._plan(known) if failed else plan
+
+    def _plan(self, videos: Sequence[Video], looks: Looks = lambda _: None) -> Plan:
+        protocol = self.protocol
+        if self.tutor and not (protocol.labels or protocol.splits or any(v.label for v in videos)):
+            return unlabelled_plan(videos, protocol)
+        plan = make_plan(videos, protocol, self.past, looks, first_only=True)
+        (split,) = plan.splits
+        if protocol.final:
+            split = replace(split, train=np.union1d(split.train, split.val), val=split.val[:0])
+        return replace(plan, splits=[split])
+
+    def targets(self, plan: Plan, reading: Reading, hardware: Hardware) -> Targets | None:
+        if (tutor := self.tutor) is None:
+            return None
+        (train, val, _), cache = _parts(plan), self.cache
+        taught = [plan.videos[index] for index in train + val]
+        store = self.team.share(lambda: tutor.extract(taught, cache.folder, reading, hardware))
+        return teacher.targets(store, plan.videos, train, train + val, cache.sampling.segments)
+
+    def train(self, plan: Plan, targets: Targets | None) -> Trainer:
+        """Train from the checkpoint, if there is one, and save the best epoch's encoder."""
+        (split,), key = plan.splits, self.key(plan)
+        width = len(targets(int(split.train[0]), 0)) if targets else 0
+        learner = Learner(self.start.network, self.recipe, len(plan.classes), width)
+
+        def first_state() -> Checkpoint:
+            fitted_on = self.start.set_weights([plan.videos[i] for i in split.train], self.readers)
+            return Checkpoint(key=key, weights=learner.state_dict(), fitted_on=fitted_on)
+
+        data = Data(plan=plan, split=split, cache=self.cache, targets=targets)
+        state = self.team.share(lambda: checkpoint.load(self.folder, key) or first_state())
+        trainer = Trainer(learner, data, self.team, state)
+        del state  # a second copy of the weights
+        try:
+            trainer.run(lambda latest: latest.save(self.folder))
+        except DivergedError as error:
+            self._save_best(trainer, stopped="NaN")
+            raise UserError(
+                f"{error}\nThe last good weights are kept in {self.folder}; "
+                "--overwrite replaces them."
+            ) from None
+        self._save_best(trainer, stopped=None)
+        return trainer
+
+    def _save_best(self, trainer: Trainer, stopped: str | None) -> None:
+        if not self.team.leads:
+            return
+        state, plan = trainer.state, trainer.data.plan
+        trainer.learner.load_state_dict(state.best, strict=False)
+        trainer.learner.cpu().eval()
+        trained = replace(
+            self.start.source,
+            weights=self.start.network.weights_hash(),
+            exposures=[*self.past, _exposure(plan, self.protocol, self.folder, self.past)],
+            fitted_on=state.fitted_on,
+        )
+        device, epochs = self.team.device.type, state.history.best_epochs
+        record = {"key": state.key, "recipe": self.settings, "device": device, "epochs": epochs}
+        saved.save(trained, self.folder, record | self.made_of | {"stopped": stopped})
 
 
 def _parts(plan: Plan) -> list[list[int]]:

@@ -15,6 +15,7 @@ from tbrnet.extract.training.batches import Draw, even_draws, load, training_dra
 from tbrnet.extract.training.cache import ClipCache
 from tbrnet.extract.training.checkpoint import Checkpoint
 from tbrnet.extract.training.learner import TEACHER, Learner, video_scores
+from tbrnet.extract.training.teacher import Targets
 from tbrnet.extract.training.team import Team
 from tbrnet.features.dataset.plan import Plan, Split
 from tbrnet.features.errors import UserError
@@ -31,8 +32,7 @@ class Data:
     plan: Plan
     split: Split
     cache: ClipCache
-    #: A teacher's features for a video and a segment.
-    targets: Callable[[int, int], Tensor] | None = None
+    targets: Targets | None = None
 
     def truth(self, draws: list[Draw], device: torch.device) -> tuple[Tensor, Tensor | None]:
         labels = torch.from_numpy(self.plan.labels[[draw.video for draw in draws]]).to(device)
@@ -44,9 +44,11 @@ class Data:
 class Trainer:
     def __init__(self, learner: Learner, data: Data, team: Team, state: Checkpoint) -> None:
         self.learner, self.recipe, self.data, self.team = learner, learner.recipe, data, team
-        self.state = state
         learner.load_state_dict(state.weights)
         learner.place(team.device)
+        self.changing = {name for name, x in learner.named_parameters() if x.requires_grad}
+        self.changing |= {name for name, _ in learner.named_buffers()}
+        self.state = replace(state, weights={}, optimiser={}, best=state.best or self._changed())
         self.is_cuda = team.device.type == "cuda"
         self.model: nn.Module = learner
         if team.size > 1:
@@ -74,25 +76,26 @@ class Trainer:
         half = torch.float16 if self.is_scaled else torch.bfloat16
         return torch.autocast("cuda", half) if self.is_cuda else nullcontext()
 
+    def _changed(self) -> dict[str, Tensor]:
+        """Copy the tensors that training changes."""
+        weights = self.learner.state_dict()
+        return {name: weights[name].to("cpu", copy=True) for name in self.changing}
+
     def run(self, save: Callable[[Checkpoint], None]) -> None:
         """Train to the end. `state` is at all times that of the last good epoch."""
-        recipe, learner = self.recipe, self.learner
-        changing = {name for name, x in learner.named_parameters() if x.requires_grad}
-        changing |= {name for name, _ in learner.named_buffers()}
+        recipe = self.recipe
         while (epoch := self.state.history.epochs) < recipe.epochs:
             if self.state.history.has_stalled(recipe.patience):
                 break
             with torch.random.fork_rng([self.team.device] if self.is_cuda else []):
                 torch.manual_seed(hash((recipe.seed, epoch, self.team.rank)) % 2**63)
                 values = {"train_loss": self.train_epoch(epoch)} | self.validate()
-            weights = learner.state_dict()
-            is_finite = all(map(math.isfinite, values.values()))
-            self._check(is_finite and all(weights[n].isfinite().all() for n in changing), epoch)
+            weights = self.learner.state_dict()
+            are_finite = all(weights[name].isfinite().all() for name in self.changing)
+            self._check(are_finite and all(map(math.isfinite, values.values())), epoch)
             history = History({name: list(c) for name, c in self.state.history.curves.items()})
             history.add(**values)
-            best = self.state.best
-            if history.best_epochs == history.epochs:
-                best = {name: weights[name].to("cpu", copy=True) for name in changing}
+            best = self._changed() if history.best_epochs == history.epochs else self.state.best
             moments = self.optimiser.state_dict()["state"]
             flat = {f"{i}.{part}": x for i, parts in moments.items() for part, x in parts.items()}
             self.state = replace(self.state, best=best, history=history)

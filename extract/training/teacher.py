@@ -18,6 +18,9 @@ from tbrnet.features.store.store import Store
 
 STATISTICS_VIDEOS = 500
 
+#: A teacher's features for a video and a segment.
+Targets = Callable[[int, int], Tensor]
+
 
 class Teacher:
     """An encoder by name or folder, or a store that already holds its features."""
@@ -49,7 +52,7 @@ class Teacher:
 
 def targets(
     location: str, videos: Sequence[Video], train: Sequence[int], used: Sequence[int], segments: int
-) -> Callable[[int, int], Tensor]:
+) -> Targets:
     """Return a lookup by video and segment, standardised by the training videos."""
     store = Store(location)
     held = {

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from queue import LifoQueue
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import cv2
 
@@ -24,6 +24,9 @@ from tbrnet.features.dataset.identity import cause
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
 from tbrnet.features.threads import map_ahead
+
+if TYPE_CHECKING:  # the readers' processes never load torch
+    import torch
 
 STALL_SECONDS = 60.0
 HEARTBEAT_SECONDS = 0.5
@@ -91,6 +94,14 @@ class Readers:
         for reader in self.all:
             self.idle.put(reader)
 
+    @classmethod
+    def feeding(cls, device: "torch.device", workers: int | None) -> Self:
+        """Beside a GPU, reading sets the pace. On a CPU a reader feeds two encoding cores."""
+        import torch
+
+        cores = torch.get_num_threads()
+        return cls(workers or (max(2, cores // 2) if device.type == "cpu" else cores), str(device))
+
     def __enter__(self) -> Self:
         return self
 
@@ -108,7 +119,7 @@ class Readers:
             self.idle.put(reader)
         if isinstance(clip, VideoError) or clip.pending is None:
             return clip
-        from tbrnet.extract.video.tvl1 import with_flow  # the readers' processes never load torch
+        from tbrnet.extract.video.tvl1 import with_flow
 
         return with_flow(clip, self.device)
 
