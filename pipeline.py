@@ -30,7 +30,7 @@ from tbrnet.features.dataset.plan import make_plan
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError, VideoError
-from tbrnet.features.outputs import refuse_others_file
+from tbrnet.features.outputs import local_path, refuse_others_file
 from tbrnet.features.progress import progress
 from tbrnet.features.runs.run import Run
 from tbrnet.features.runs.writer import check_destination
@@ -58,9 +58,7 @@ def run(
 
     With `train_encoder`, each split gets its own encoder and store.
     """
-    if "://" in str(out):
-        raise OptionError("OUT is a local folder. For an s3:// store: extract, then train-decoder.")
-    out = Path(out)
+    out = local_path(out)
     check_decoder(training.decoder, {})
     check_destination(out / "run")
     if extraction.refit and (out / "run" / "run.json").exists() and not overwrite:
@@ -124,7 +122,7 @@ def predict(
     listed, manifest = named_videos(videos), trained.run.manifest
     offered = by_weights(encoders, trained.run)
     kinds = ["timeline.csv", "timeline.png"] * timeline + ["saliency.png"] * saliency
-    files = _output_files(listed, Path(out), kinds)
+    files = _output_files(listed, local_path(out), kinds)
     window = window_seconds or float(np.median([s.clip_seconds or 1 for s in manifest.splits]))
     tallies = [_Tally(video, own) for video, own in zip(listed, files, strict=True)]
     with Readers.feeding(pick_device(hardware.device), hardware.workers) as readers:
@@ -213,7 +211,9 @@ class _Voter:
 
         trained, label = self.trained, int(tally.total.argmax())
         tensors = {key: x.requires_grad_() for key, x in _tensors(encoded).items()}
-        self.model(trained.features(tensors)[None])[0, label].logit(1e-7).backward()
+        (votes,) = self.model(trained.features(tensors)[None])
+        against = votes[torch.arange(len(votes)) != label].sum()
+        (votes[label].log() - (against + 1e-30).log()).backward()  # log odds never level off
         number, gradients, supports = next(iter(self.lives)), {}, []
         for part in (part for own, part in trained.selection.parts if own == number):
             x, columns = tensors[number, part.array], slice(part.start, part.start + part.width)

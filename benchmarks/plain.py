@@ -131,9 +131,10 @@ class Decoder(nn.Module):
         return self.out(nn.functional.dropout(last, 0.5))
 
 
-def decoder_training_seconds(store, steps=40):
+def decoder_training_seconds(store, device, steps=40):
     """For each video, read from the store one at a time in batches of 32."""
     array = zarr.open_group(store, mode="r")["features"]
     rows = np.random.default_rng(0).integers(array.shape[0], size=(steps + 1, 32))
-    batches = ([torch.tensor(np.array([array[i] for i in batch])).float()] for batch in rows)
-    return seconds_each(descend(Decoder(array.shape[2]), batches)) / 32
+    loaded = (torch.tensor(np.array([array[i] for i in batch])) for batch in rows)
+    batches = ([x.to(device).float()] for x in loaded)
+    return seconds_each(descend(Decoder(array.shape[2]).to(device), batches)) / 32

@@ -118,7 +118,7 @@ def decoder_training(videos, epochs, store):
         store, run = Path(store or f"{folder}/store"), Path(folder, "run")
         if not store.exists():
             write_large_store(store, videos)
-        baseline = plain.decoder_training_seconds(store)
+        baseline = plain.decoder_training_seconds(store, DEVICE)
         show("baseline", baseline, baseline, "video")
         seconds, memory = measure(
             "train-decoder",

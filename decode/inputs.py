@@ -70,6 +70,7 @@ class Inputs:
     def __init__(self, stores: Sequence[Store]) -> None:
         self.stores = stores
         self.videos = stores[0].for_training()
+        self.knows_files = stores[0].knows_files
         self.rows = [store.rows() for store in stores[:1]]
         self.rows += [self._align(store) for store in stores[1:]]
         self.held: dict[tuple[int, str], NDArray[Any]] = {}
@@ -90,21 +91,14 @@ class Inputs:
                     "Extract both from the same videos."
                 )
             (twin,) = twins
-            are_hashed = (
-                store.has_pictures and first.has_pictures and twin.content and video.content
-            )
-            if are_hashed and twin.content != video.content:
+            if store.knows_files and not self.knows_files:  # the leak guard needs these hashes
+                video = replace(video, content=twin.content, start=twin.start, end=twin.end)
+            if store.knows_files and len({twin.content, video.content} - {""}) > 1:
                 raise UserError(
                     f"{video.name} is another file in {store.place} than in {first.place}. "
                     "Extract both from the same videos."
                 )
-            if twin.label and video.label and twin.label != video.label:
-                raise UserError(
-                    f"{video.name} is {video.label!r} and {twin.label!r} in two stores."
-                )
-            if store.has_pictures and not first.has_pictures:  # the leak guard knows these hashes
-                video = replace(video, content=twin.content, start=twin.start, end=twin.end)
-            video = replace(video, label=video.label or twin.label, group=video.group or twin.group)
+            video = _merged(video, twin)
             if twin.status == "failed":
                 video = replace(video, status="failed", error=twin.error)
             self.videos[index], found[video.name] = video, rows[twin.name]
@@ -113,6 +107,7 @@ class Inputs:
                 f"{store.place} has {len(theirs):,} videos and {first.place} {len(found):,}. "
                 "Extract both from the same videos."
             )
+        self.knows_files |= store.knows_files
         return found
 
     def views(self, selection: Selection) -> int:
@@ -152,3 +147,17 @@ class Inputs:
                 held[block] = store.read(name, block)
             self.held[number, name] = held
         return self.held[number, name][rows]
+
+
+def _merged(video: Video, twin: Video) -> Video:
+    """Return what two stores know of one video, whichever of them is named first."""
+    known: dict[str, Any] = {}
+    for name in ("label", "group", "subfolder", "part"):
+        ours, theirs = getattr(video, name), getattr(twin, name)
+        if ours and theirs and ours != theirs:
+            raise UserError(
+                f"{video.name}'s {name} is {ours!r} in one store and {theirs!r} in another. "
+                "Run `extract` on both with the same list, which encodes nothing again."
+            )
+        known[name] = ours or theirs
+    return replace(video, **known)

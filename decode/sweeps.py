@@ -12,6 +12,7 @@ from tbrnet.decode.decoders import Factory
 from tbrnet.decode.settings import DECODERS, TABLE_4, DecoderTraining, Running
 from tbrnet.decode.workbench import fill, tasks_for
 from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.outputs import local_path
 from tbrnet.features.runs.run import PROBE, Run
 from tbrnet.features.settings import Protocol
 from tbrnet.features.tables import read_lines
@@ -35,7 +36,7 @@ def train_decoder(
 ) -> Run:
     """Train and score one decoder on each split, with the probe. Several stores are joined."""
     tasks = tasks_for(_listed(store), protocol)
-    return fill(Path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite)
+    return fill(local_path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite)
 
 
 def ablate(
@@ -63,7 +64,7 @@ def ablate(
     decoders = _values(axes.pop("decoder", [training.decoder] if varies else TABLE_4))
     axes = {"decoder": [*decoders, *modules]} | axes
     rows = rows_of(training, axes)
-    return fill(Path(run), tasks_for(stores, protocol), rows, running, modules, overwrite)
+    return fill(local_path(run), tasks_for(stores, protocol), rows, running, modules, overwrite)
 
 
 def _listed(store: Stores) -> list[str | Path]:

@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,7 +23,7 @@ WEIGHT_DECAY = 0.05
 JITTER = 1.5  # how many segments a resampled one may lie from its place
 EVALUATION_BATCH = 256
 
-_seeding = threading.Lock()
+_seeding = threading.RLock()  # of the one global random stream
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Job:
 
 def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell, Arrays]:
     """Train and validate on `first`. Then, if given, train as long on `second`, and keep that."""
-    with torch.random.fork_rng([], enabled=job.factory is not None):
+    is_users = job.factory is not None  # it may draw from the global stream all through training
+    with _seeding if is_users else nullcontext(), torch.random.fork_rng([], enabled=is_users):
         network, history = fit(job, first)
         if second is not None:
             as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,12 +72,13 @@ def fill(
 ) -> Run:
     """Train the cells that `folder` lacks. `named` gives each row's name and settings."""
     check_destination(folder)
-    device = pick_device(running.device)
+    # With a cluster, each worker picks its own device.
+    device = running.device if running.scheduler else str(pick_device(running.device))
     rows = [_row(name, settings, tasks[0], modules) for name, settings in named.items()]
     splits = [_describe(task, folder) for task in tasks]
     manifest = Manifest.of([task.plan for task in tasks], splits, rows, running.seeds)
     for row in rows if not running.scheduler else ():
-        _check_memory(row, tasks[0], device, modules)
+        _check_memory(row, tasks[0], torch.device(device), modules)
     with ExitStack() as stack:
         writer = stack.enter_context(RunWriter.open(folder, manifest, overwrite))
         shared = {narrowing_key(r, s) for r in rows for s in splits if r.decoder != PROBE}
@@ -90,7 +91,7 @@ def fill(
         client = (
             running.scheduler and todo and stack.enter_context(cluster.connect(running.scheduler))
         )
-        bench = _Bench(writer, todo, str(device), modules, client or None)
+        bench = _Bench(writer, todo, device, modules, client or None)
         cells = (
             c for task, split in zip(tasks, splits, strict=True) for c in bench.run(task, split)
         )
@@ -237,4 +238,5 @@ def _work_alone(
 ) -> tuple[str, tuple[Cell, Arrays]]:
     """Train in one thread of a cluster's worker."""
     use_one_core()
-    return _work(job, first, second)
+    key, own = job
+    return _work((key, replace(own, device=str(pick_device(own.device)))), first, second)

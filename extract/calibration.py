@@ -18,7 +18,7 @@ from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.progress import progress
 
 VIDEOS = 32
-FEWEST_SEGMENTS = 8  # made-up ones fill the gap: a few still videos would leave motion no range
+MADE_UP = 8  # segments beside theirs: still videos alone would leave motion no range
 COVERED = 0.9  # the share of segments with no value clipped; the rarest peaks cost every step
 
 
@@ -57,9 +57,7 @@ def _segments(
             cause = f"{video.name}: {clip}"
     if not used:
         raise UserError(f"No video could be read ({cause}).")
-    for rgb, flow in made_up_frames(
-        FEWEST_SEGMENTS - len(used), sampling, np.random.default_rng(0)
-    ):
+    for rgb, flow in made_up_frames(MADE_UP, sampling, np.random.default_rng(0)):
         segments.append(
             (rgb.repeat(sampling.frames, 0)[None], flow.repeat(sampling.flows, 0)[None])
         )

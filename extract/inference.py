@@ -86,6 +86,8 @@ class Inference:
         self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
         self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
         self.batch_segments = GPU_SEGMENTS if device.type == "cuda" else sampling.segments
+        # On the default stream, a batch's copy would wait for the kernels of the one before.
+        self.copying = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.network = sharing_copy(encoder).eval()
         self.network.accelerate(precision, device, all_layers)
         self.network.to(device)
@@ -112,7 +114,7 @@ class Inference:
         while done < len(rgb):
             batch = slice(done, done + self.batch_segments)
             try:
-                parts.append(self._forward(*as_input(rgb[batch], flow[batch], self.device)))
+                parts.append(self._forward(*self._send(rgb[batch], flow[batch])))
                 done = batch.stop
             except torch.OutOfMemoryError:
                 if self.batch_segments == 1:
@@ -121,6 +123,17 @@ class Inference:
                     ) from None
                 self.batch_segments //= 2
         return {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
+
+    def _send(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> tuple[Tensor, Tensor]:
+        if self.copying is None:
+            return as_input(rgb, flow, self.device)
+        with torch.cuda.stream(self.copying):
+            inputs = as_input(rgb, flow, self.device)
+        computing = torch.cuda.current_stream(self.device)
+        computing.wait_stream(self.copying)
+        for x in inputs:
+            x.record_stream(computing)  # its memory must outlast the kernels that read it
+        return inputs
 
     def _forward(self, rgb: Tensor, flow: Tensor) -> Layers:
         with ExitStack() as modes:

@@ -9,7 +9,7 @@ import torch
 
 from tbrnet.extract import sourcing
 from tbrnet.extract.calibration import calibrate
-from tbrnet.extract.encoders.catalog import is_name, variant_of
+from tbrnet.extract.encoders.catalog import is_name, local_model, variant_of
 from tbrnet.extract.encoders.saved import Sourced
 from tbrnet.extract.inference import Inference
 from tbrnet.extract.remote import Order, extract_on
@@ -66,7 +66,9 @@ def fill_store(
     hardware: Hardware = Hardware(),
     check: Check | None = None,
 ) -> Filled:
-    device = pick_device(hardware.device)
+    # With a cluster, each worker picks its own device.
+    device = pick_device("cpu" if extraction.scheduler else hardware.device)
+    encoder = local_model(encoder) or encoder
     sourcing.refuse_ambiguous(encoder)
     stored = {name: value for name, value in extraction.given().items() if name in DEFAULTS}
     wanted = variant.given() | reading.given() | stored
@@ -82,7 +84,10 @@ def fill_store(
                 wanted.pop("flow", None)
             if not writer.has_pictures:
                 raise UserError(f"{store} holds imported features. Extract into a new store.")
-            if is_name(encoder) and writer.header.encoder_path not in (None, ENCODER_FOLDER):
+            if local_model(encoder):  # its folder may have moved: the weights decide
+                weights = sourcing.obtain(str(encoder), Variant()).weights
+                wanted |= {"encoder": recipe["encoder"], "weights": weights}
+            elif is_name(encoder) and writer.header.encoder_path not in (None, ENCODER_FOLDER):
                 wanted["weights"] = f"those of the plain {encoder}"
             refuse_other_recipe(recipe, wanted, store)
         else:
@@ -159,10 +164,10 @@ def _begin(
     recipe = recipe | {"weights": source.weights}
     calibrated_on: list[str] = []
     if recipe["precision"] == "int8":
-        exact = sourcing.inference_for(recipe | {"calibration": ()}, source, device)
+        exact = sourcing.inference_for(recipe | {"calibration": ()}, source.network, device)
         recipe["calibration"], calibrated_on = calibrate(exact, videos, readers)
         del exact
-    inference = sourcing.inference_for(recipe, source, device)
+    inference = sourcing.inference_for(recipe, source.network, device)
     header = Header(
         recipe=recipe,
         segments=recipe["segments"],
@@ -195,7 +200,8 @@ def _results(
             writer.set_header(replace(header, encoder_path=writer.place.refer_to(source.folder)))
             folder = str(Path(source.folder).resolve())
         if not scheduler:
-            inference = sourcing.inference_for(header.recipe, source, torch.device(readers.device))
+            device = torch.device(readers.device)
+            inference = sourcing.inference_for(header.recipe, source.network, device)
         del source
     if inference is None or scheduler:
         order = Order(header.recipe, folder, None if folder else choice, hardware)

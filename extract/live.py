@@ -67,7 +67,9 @@ class LiveEncoder:
         choice = offered.get(recipe["weights"])
         folder = source.encoder_path and Place(run).follow(source.encoder_path)
         self.encoder, self.readers = sourcing.reopen(recipe, folder, choice), readers
-        self.inference = sourcing.inference_for(recipe, self.encoder, pick_device(readers.device))
+        self.inference = sourcing.inference_for(
+            recipe, self.encoder.network, pick_device(readers.device)
+        )
 
     @property
     def sampling(self) -> Sampling:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tbrnet.extract import sourcing
+from tbrnet.extract.encoders.base import Encoder
 from tbrnet.extract.inference import Inference
 from tbrnet.extract.settings import Hardware
 from tbrnet.extract.sourcing import Choice
@@ -48,8 +49,10 @@ def _extract(item: tuple[int, Video], order: Order) -> Extracted | VideoError:
         if key not in _loaded:
             _loaded.clear()
             device = pick_device(order.hardware.device)
-            source = sourcing.reopen(order.recipe, order.folder, order.choice)
+            network = order.choice  # the caller has checked one that is sent whole
+            if not isinstance(network, Encoder):
+                network = sourcing.reopen(order.recipe, order.folder, network).network
             readers = Readers(order.hardware.workers or os.cpu_count() or 1, str(device))
-            _loaded[key] = sourcing.inference_for(order.recipe, source, device), readers
+            _loaded[key] = sourcing.inference_for(order.recipe, network, device), readers
         inference, readers = _loaded[key]
     return inference.encode([readers.read(item[1], inference.sampling)])[0]

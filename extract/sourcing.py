@@ -37,7 +37,7 @@ def describe(choice: Choice) -> dict[str, Any]:
         shaping = [choice.weights_hash(), code_digest(type(choice)), asdict(choice.sampling)]
         return {"encoder": f"custom:{type(choice).__name__}", "weights": digest(shaping)}
     if catalog.is_name(choice):
-        return {"encoder": choice}
+        return {"encoder": catalog.local_model(choice) or choice}
     if not Path(choice).is_dir():
         raise OptionError(f"{choice} is neither an encoder's folder nor one of {ENCODERS}.")
     manifest = saved.manifest_of(Path(choice))
@@ -107,13 +107,11 @@ def settings_in(recipe: dict[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: recipe[field.name] for field in fields(kind) if field.name in recipe}
 
 
-def inference_for(recipe: dict[str, Any], source: Sourced, device: torch.device) -> Inference:
+def inference_for(recipe: dict[str, Any], network: Encoder, device: torch.device) -> Inference:
     """Return the fast path that makes the features of `recipe`."""
     names = ("precision", "views", "all_layers", "calibration")
     sampling = Sampling(**settings_in(recipe, Sampling))
-    return Inference(
-        source.network, sampling, device, **{n: recipe[n] for n in names if n in recipe}
-    )
+    return Inference(network, sampling, device, **{n: recipe[n] for n in names if n in recipe})
 
 
 def reopen(recipe: dict[str, Any], folder: str | None, choice: Choice | None = None) -> Sourced:

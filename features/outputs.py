@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tbrnet.features.errors import UserError, some
+from tbrnet.features.errors import OptionError, UserError, some
 
 FORMATS = {"store": 1, "encoder": 1, "run": 1, "export": 1}
 MARK = "made by tbrnet"  # near the start of each single file that we write
@@ -30,6 +30,13 @@ def code_digest(definition: Any) -> str | None:
         return digest(inspect.getsource(definition))
     except (OSError, TypeError):
         return None
+
+
+def local_path(path: str | Path) -> Path:
+    """`Path` alone would take `s3://bucket` for a folder named `s3:`."""
+    if "://" in str(path):
+        raise OptionError(f"{path} must be a local path. Only a STORE can be an s3:// address.")
+    return Path(path)
 
 
 @contextmanager

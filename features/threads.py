@@ -21,7 +21,7 @@ def map_ahead(
     try:
         for item in items:
             waiting.append(pool.submit(function, item))
-            while waiting and (len(waiting) >= 2 * threads or waiting[0].done()):
+            if len(waiting) >= 2 * threads or waiting[0].done():
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -6,6 +6,7 @@ import pytest
 from synthetic import moving_square, write_video
 
 import tbrnet
+from tbrnet.extract import saliency
 from tbrnet.features.store.store import Store
 
 QUICK = ("--preset", "tiny", "--segments", 2, "--seeds", 1, "--folds", 2)
@@ -105,6 +106,33 @@ def test_pictures_replace_only_our_own(shared_out, shared_videos, tmp_path):
     (tmp_path / "take0_up.timeline.csv").write_text("start,end,label,score\n")
     with pytest.raises(tbrnet.UserError, match="did not make it"):
         tbrnet.predict(shared_out / "run", video, timeline=True, out=tmp_path)
+
+
+def test_saliency_has_a_gradient_when_several_splits_agree(
+    shared_out, shared_videos, tmp_path, monkeypatch
+):
+    drawn, training = [], tbrnet.DecoderTraining(decoder="linear")
+    monkeypatch.setattr(
+        saliency, "draw_saliency", lambda *arguments: drawn.extend(arguments[2].values())
+    )
+    run = tbrnet.train_decoder(shared_out / "features.zarr", tmp_path / "run", training=training)
+    video = shared_videos / "up/take0_up.mp4"
+    tbrnet.predict(run, video, decoder="linear", saliency=True, out=tmp_path)
+    assert len(drawn) == 2 and all(gradient.abs().max() > 1e-3 for gradient in drawn)
+
+
+def test_only_a_store_may_be_an_address(cli, shared_out, shared_videos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store, run, far = shared_out / "features.zarr", shared_out / "run", "s3://bucket/x"
+    for words in (
+        *((command, store, far) for command in ("export", "train-decoder", "ablate")),
+        *((command, shared_videos, far) for command in ("run", "train-encoder")),
+        ("import", far, "store"),
+        ("report", run, "--out", far),
+        ("predict", run, shared_videos, "--saliency", "--out", far),
+    ):
+        assert "must be a local path" in cli(*words, status=2).stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_whole_protocol_trains_an_encoder_for_each_split(cli, shared_videos, tmp_path):

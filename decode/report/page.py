@@ -17,7 +17,7 @@ from tbrnet.decode.report.table import (
     run_names,
 )
 from tbrnet.features.errors import OptionError
-from tbrnet.features.outputs import MARK, refuse_others_file, write_text
+from tbrnet.features.outputs import MARK, local_path, refuse_others_file, write_text
 from tbrnet.features.runs.run import Run
 
 MOST_SPLITS_PRINTED = 12
@@ -62,7 +62,7 @@ def report(*runs: str | Path | Run, out: str | Path | None = None) -> Report:
     if not runs:
         raise OptionError("Give a run to report on.")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
-    page, markdown, latex = report_files(Path(out or opened[0].folder / "report.html"))
+    page, markdown, latex = report_files(local_path(out or opened[0].folder / "report.html"))
     summary = summarise(opened, page)
     cells = grid(summary.lines)
     templates = Environment(

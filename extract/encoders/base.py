@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.outputs import digest
 
 Layers = dict[str, Tensor]
 
@@ -21,6 +22,8 @@ class Encoder(nn.Module):
     feature: tuple[str, ...] = ()
     #: Public data sets ("UCF101", "HMDB51") whose labels shaped the weights.
     trained_on: tuple[str, ...] = ()
+    #: Whatever else than its weights and sampling shapes a feature. It must be fit for JSON.
+    fingerprinted: object = None
 
     def forward(self, rgb: Tensor, flow: Tensor) -> Tensor | Layers:
         """Encode segments as (segment, width), or as several such layers by name.
@@ -35,6 +38,8 @@ class Encoder(nn.Module):
 
     def weights_hash(self) -> str:
         hashed = hashlib.sha256()
+        if self.fingerprinted is not None:
+            hashed.update(digest(self.fingerprinted).encode())
         for name, tensor in sorted(self.state_dict().items()):
             hashed.update(f"{name}{tuple(tensor.shape)}".encode())
             hashed.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from tbrnet.extract.encoders.base import Encoder, TwoStream, seed_weights
@@ -87,6 +88,13 @@ def _family(name: str) -> str:
 
 def is_name(name: object) -> bool:
     return isinstance(name, str) and _family(name) in BUILDERS
+
+
+def local_model(name: object) -> str | None:
+    """Return `timm:FOLDER` or `hf:FOLDER` with its whole path, or None for any other choice."""
+    family, colon, folder = str(name).partition(":")
+    is_local = is_name(name) and folder and Path(folder).is_dir()
+    return f"{family}{colon}{Path(folder).resolve()}" if is_local else None
 
 
 def build(name: str, variant: Variant) -> Encoder:

@@ -1,9 +1,11 @@
 """Fetching pretrained weights, with one clear error when that fails."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
@@ -11,6 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError, Reposi
 from tbrnet.features.errors import UserError
 
 SIGNS = {"UCF101": r"ucf(?![-_ ]?crime)|ApplyEyeMakeup", "HMDB51": r"hmdb|flic_flac"}
+INCIDENTAL = ("_name_or_path", "transformers_version")
 
 
 @contextmanager
@@ -40,6 +43,13 @@ def text_of(model: str, file: str) -> str:
         return path.read_text(encoding="utf-8", errors="replace")
     except (EntryNotFoundError, RepositoryNotFoundError, HFValidationError, FileNotFoundError):
         return ""
+
+
+def settings_of(model: str, file: str) -> dict[str, Any]:
+    """Return one of a model's JSON files, less the entries that say only who saved it."""
+    with fetching(model):
+        settings = json.loads(text_of(model, file) or "{}")
+        return {name: x for name, x in settings.items() if name not in INCIDENTAL}
 
 
 def fine_tuned_on(model: str, labels: Sequence[str] = ()) -> tuple[str, ...]:

@@ -40,7 +40,13 @@ class ImageModel(Encoder):
             crop_share=min(1.0, own.get("crop_pct") or Sampling.crop_share),
             flow=Sampling.flow if "motion" in self.names else None,
         )
-        self.trained_on = hub.fine_tuned_on(name if is_local else own.get("hf_hub_id") or name)
+        self.fingerprinted = [
+            self.mean,
+            self.std,
+            is_local and hub.settings_of(name, "config.json"),
+        ]
+        card = name if is_local else own.get("hf_hub_id") or name
+        self.trained_on = hub.fine_tuned_on(card, own.get("label_names") or ())
 
     def forward(self, rgb: Tensor, flow: Tensor) -> Layers:
         layers = {}

@@ -15,6 +15,7 @@ from tbrnet.features.errors import OptionError
 
 UNITS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 152: (3, 8, 36, 3)}
 FLOW_STACK = 10
+FLOW_CONTRAST = 3  # a mean of flow fields is fainter than a photograph
 FRAMES = 5
 BRANCHES = {"appearance": "spatial", "motion": "temporal"}
 
@@ -180,8 +181,10 @@ class Stinp(TwoStream):
         for name in self.names:
             source = load_file(hub.weights_file(f"timm/resnet{self.config.depth(name)}.a1_in1k"))
             if name == "motion":
-                grey = source["conv1.weight"].sum(dim=1, keepdim=True)
-                source["conv1.weight"] = grey.expand(-1, 2 * FLOW_STACK, -1, -1) / (2 * FLOW_STACK)
+                # The stack's mean u is seen as red, and its mean v as green. One grey kernel for
+                # both would be blind to motion along a diagonal.
+                colours = source["conv1.weight"][:, :2] * (FLOW_CONTRAST / FLOW_STACK)
+                source["conv1.weight"] = colours.repeat(1, FLOW_STACK, 1, 1)
             for layer, conv, norm in self._counterparts(name):
                 layer.conv.get_parameter("weight").copy_(source[f"{conv}.weight"][:, :, None])
                 layer.norm.load_state_dict(

@@ -1,7 +1,6 @@
 """A frozen video model from transformers, such as VideoMAE or V-JEPA 2: its mean token."""
 
 import inspect
-import json
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +25,6 @@ class VideoModel(Encoder):
             loaded: Any = AutoModel.from_pretrained(
                 name, dtype="float32", trust_remote_code=False, output_loading_info=True
             )
-            texts = [text for file in PREPROCESSING if (text := hub.text_of(name, file))]
         self.model, report = loaded
         config = self.model.config
         if not hasattr(config, "num_frames") and not hasattr(config, "frames_per_clip"):
@@ -35,13 +33,14 @@ class VideoModel(Encoder):
             raise UserError(
                 f"{name} has no weights for {sorted(missing)[0]}, which would be random."
             )
-        if not texts:
+        own = next(filter(None, (hub.settings_of(name, file) for file in PREPROCESSING)), None)
+        if own is None:
             raise UserError(f"{name} has no {' or '.join(PREPROCESSING)} to say how to feed it.")
-        own = json.loads(texts[0])
-        self.mean, self.std = (
-            own.get("image_mean", IMAGENET_MEAN),
-            own.get("image_std", IMAGENET_STD),
-        )
+        if not own.get("do_normalize", True):
+            own |= {"image_mean": (0, 0, 0), "image_std": (1, 1, 1)}
+        self.mean = own.get("image_mean", IMAGENET_MEAN)
+        self.std = own.get("image_std", IMAGENET_STD)
+        self.fingerprinted = [self.mean, self.std, hub.settings_of(name, "config.json")]
         resized = _side(own.get("size")) or config.image_size
         size = (_side(own.get("crop_size")) if own.get("do_center_crop", True) else 0) or resized
         frames = getattr(config, "num_frames", FRAMES)

@@ -15,6 +15,8 @@ from tbrnet.features.dataset.folds import Indices
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.threads import map_ahead
 
+GPU_LOADERS = 4  # each keeps two batches in the GPU's memory
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -69,7 +71,8 @@ def load(
                 flow[index] = _zoomed(flow[index], draw.zoom) / draw.zoom
         return rgb, flow
 
-    return map_ahead(read, batches, 1 if device.type == "cpu" else len(cache.readers.all))
+    threads = 1 if device.type == "cpu" else min(GPU_LOADERS, len(cache.readers.all))
+    return map_ahead(read, batches, threads)
 
 
 def _zoomed(x: Tensor, share: float) -> Tensor:

@@ -20,7 +20,7 @@ from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import UserError, VideoError
-from tbrnet.features.outputs import PARTIAL, digest
+from tbrnet.features.outputs import PARTIAL, digest, local_path
 from tbrnet.features.progress import log, progress
 from tbrnet.features.threads import map_ahead
 
@@ -31,7 +31,7 @@ SPARE_BYTES = 5 << 30  # left free on the disk, for checkpoints
 
 def cache_folder(given: str | Path | None) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(given or home, "tbrnet" if given is None else "tbrnet-cache")
+    folder = local_path(given or home) / ("tbrnet" if given is None else "tbrnet-cache")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "CACHEDIR.TAG").write_text(TAG)
     return folder

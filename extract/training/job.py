@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tbrnet.extract.encoders import saved
 from tbrnet.extract.encoders.catalog import variant_of
@@ -29,7 +30,7 @@ from tbrnet.features.dataset.plan import Looks, Plan, make_plan, unlabelled_plan
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import digest
+from tbrnet.features.outputs import digest, local_path
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
 from tbrnet.features.runs.writer import RunWriter, check_destination
 from tbrnet.features.settings import Protocol
@@ -51,7 +52,7 @@ def train_encoder(
 
     `folder` becomes an encoder that `extract_features` takes, and a run. A repeated call resumes.
     """
-    folder = Path(folder)
+    folder = local_path(folder)
     check_starts(folder, training)
     with ExitStack() as stack:
         team = stack.enter_context(join(pick_device(hardware.device)))
@@ -173,6 +174,11 @@ class _Job:
             raise UserError(
                 f"{error}\nThe last good weights are kept in {self.folder}; "
                 "--overwrite replaces them."
+            ) from None
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"A batch does not fit in {self.team.device}'s memory. Give --accumulate "
+                f"{2 * self.recipe.accumulate}, which takes the same steps in smaller pieces."
             ) from None
         self._save_best(trainer, stopped=None)
         return trainer

@@ -10,6 +10,7 @@ from torch import Tensor
 from tbrnet.extract import sourcing
 from tbrnet.extract.job import fill_store
 from tbrnet.extract.settings import Hardware, Reading, Variant
+from tbrnet.features.dataset.lists import stem
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import UserError, some
 from tbrnet.features.outputs import digest
@@ -45,7 +46,8 @@ class Teacher:
         """Return the store with the features of `videos`, making it in the cache if need be."""
         if self.store:
             return self.store.place.location
-        location = cache / f"teacher-{digest([self.identity, reading.given()])}.zarr"
+        taught = [(video.name, video.identity) for video in videos]  # no other job changes its rows
+        location = cache / f"teacher-{digest([self.identity, reading.given(), taught])}.zarr"
         fill_store(videos, location, encoder=self.choice, reading=reading, hardware=hardware)
         return str(location)
 
@@ -55,10 +57,12 @@ def targets(
 ) -> Targets:
     """Return a lookup by video and segment, standardised by the training videos."""
     store = Store(location)
-    held = {
-        (v.content, v.start, v.end): r for r, v in enumerate(store.videos) if v.status == "done"
-    }
-    rows = {i: held.get((videos[i].content, videos[i].start, videos[i].end), -1) for i in used}
+
+    def known_by(video: Video) -> object:
+        return (video.content, video.start, video.end) if store.knows_files else stem(video.name)
+
+    held = {known_by(v): row for row, v in enumerate(store.videos) if v.status == "done"}
+    rows = {index: held.get(known_by(videos[index]), -1) for index in used}
     if lacking := [videos[index].name for index, row in rows.items() if row < 0]:
         raise UserError(f"The teacher's store {location} has no features of {some(lacking)}.")
     sampled = [rows[index] for index in train[:: len(train) // STATISTICS_VIDEOS + 1]]

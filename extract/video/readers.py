@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # the readers' processes never load torch
 
 STALL_SECONDS = 60.0
 HEARTBEAT_SECONDS = 0.5
+GPU_FLOWS = 2  # videos whose TV-L1 is in a GPU's memory at once
 # Loads the very package that the parent runs, installed or not.
 START = """
 import sys, types
@@ -89,6 +90,7 @@ class Readers:
 
     def __init__(self, workers: int, device: str = "cpu") -> None:
         self.device = device
+        self.flowing = threading.Semaphore(workers if device == "cpu" else GPU_FLOWS)
         self.all = [Reader() for _ in range(workers)]
         self.idle: LifoQueue[Reader] = LifoQueue()
         for reader in self.all:
@@ -100,6 +102,8 @@ class Readers:
         import torch
 
         cores = torch.get_num_threads()
+        if sharing := os.environ.get("LOCAL_WORLD_SIZE"):  # torchrun sets the threads to 1
+            cores = max(cores, (os.cpu_count() or 1) // int(sharing))
         return cls(workers or (max(2, cores // 2) if device.type == "cpu" else cores), str(device))
 
     def __enter__(self) -> Self:
@@ -121,7 +125,8 @@ class Readers:
             return clip
         from tbrnet.extract.video.tvl1 import with_flow
 
-        return with_flow(clip, self.device)
+        with self.flowing:
+            return with_flow(clip, self.device)
 
     def map(self, videos: Iterable[Video], sampling: Sampling) -> Iterator[Clip | VideoError]:
         """Read ahead of the consumer, in order."""

@@ -13,6 +13,7 @@ from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import (
     check_format,
     digest,
+    local_path,
     read_manifest,
     refuse_foreign,
     replacing,
@@ -42,7 +43,7 @@ def export_features(store: str | Path, path: str | Path, *, overwrite: bool = Fa
 
     A `path` that ends in .h5 or .hdf5 becomes an HDF5 file, and any other a folder.
     """
-    source, path = Store(store), Path(path)
+    source, path = Store(store), local_path(path)
     rows = np.flatnonzero([video.present and video.status == "done" for video in source.videos])
     videos = [source.videos[row] for row in rows]
     if left := len(source.rows()) - len(rows):

@@ -16,7 +16,7 @@ from tbrnet.features.dataset.listing import check_labels, from_layout
 from tbrnet.features.dataset.video import PARTS, Video, clean_text
 from tbrnet.features.errors import OptionError, UserError, some
 from tbrnet.features.exchange.exporting import manifest_in
-from tbrnet.features.outputs import digest
+from tbrnet.features.outputs import digest, local_path
 from tbrnet.features.progress import log, progress
 from tbrnet.features.segments import pooling
 from tbrnet.features.settings import IMPORT_SEGMENTS
@@ -43,7 +43,7 @@ def import_features(path: str | Path, store: str | Path, *, segments: int | None
 
     Sequences of unequal length are averaged into `segments` parts.
     """
-    path = Path(path)
+    path = local_path(path)
     if segments is not None and not 1 <= segments <= MAX_SEGMENTS:
         raise OptionError(f"--segments is {segments}; give a value from 1 to {MAX_SEGMENTS}.")
     with _opened(path) as (items, ours):

@@ -1,5 +1,6 @@
 """Where a store lies, on disk or in object storage, and being its only writer."""
 
+import math
 import os
 import threading
 import time
@@ -30,6 +31,7 @@ class Place:
         except ImportError:
             raise UserError("s3:// stores need s3fs: pip install s3fs") from None
         self.root = str(Path(location).absolute()) if self.is_local else self.location
+        self.lease_ends = math.inf
 
     def __str__(self) -> str:
         return self.location
@@ -43,9 +45,10 @@ class Place:
 
     def names(self, folder: str = "") -> list[str]:
         try:
-            return [Path(path).name for path in self.files.ls(self / folder, detail=False)]
+            paths = self.files.ls(self / folder, detail=False)
         except FileNotFoundError:
             return []
+        return [Path(path).name for path in paths if not path.endswith("/")]  # S3's folder marker
 
     def refer_to(self, target: str) -> str:
         """Spell a path so that it still holds when both folders move together."""
@@ -78,10 +81,12 @@ class Place:
                 self.files.rm_file(lease)
 
         def write(mode: str) -> None:
-            self.files.pipe_file(lease, str(time.time() + LEASE_SECONDS).encode(), mode=mode)
+            now = time.time()
+            self.files.pipe_file(lease, str(now + LEASE_SECONDS).encode(), mode=mode)
+            self.lease_ends = now + 0.8 * LEASE_SECONDS  # clocks differ, and a write takes time
 
         def renew() -> None:
-            while not done.wait(LEASE_SECONDS / 6):
+            while not done.wait(LEASE_SECONDS / 6) and time.time() < self.lease_ends:
                 with suppress(OSError):
                     write("overwrite")
 
@@ -99,4 +104,10 @@ class Place:
         finally:
             done.set()
             renewer.join()
-            self.files.rm_file(lease)
+            if time.time() < self.lease_ends:  # otherwise it may be another writer's by now
+                self.files.rm_file(lease)
+
+    def check_lease(self) -> None:
+        """Refuse to write after a sleep or an outage that let another writer in."""
+        if time.time() >= self.lease_ends:
+            raise UserError(f"The lock on {self} ran out. Run the command again to go on.")

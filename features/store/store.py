@@ -124,6 +124,11 @@ class Store:
     def has_pictures(self) -> bool:
         return "weights" in self.header.recipe
 
+    @property
+    def knows_files(self) -> bool:
+        """Whether its hashes are those of video files. Others' imported features have no such."""
+        return self.has_pictures or bool(self.header.exposures)
+
     def _damaged(self, what: str) -> DamagedError:
         return DamagedError(
             f"{self.place} is damaged: {what}. Run `tbrnet inspect {self.place} --verify`, "

@@ -83,13 +83,16 @@ class Writer(Store):
                 for folder in ("", *place.names()):
                     for leftover in Path(place / folder).glob(f"*{PARTIAL}"):
                         leftover.unlink()
-            yield cls(location)
+            writer = cls(location)
+            writer.place = place  # it holds the lease
+            yield writer
 
     @property
     def is_begun(self) -> bool:
         return "header" in self.attributes
 
     def _set_attributes(self, **attributes: Any) -> None:
+        self.place.check_lease()
         self.group.attrs["tbrnet"] = versioned("store", attributes)
         self.attributes = attributes
 
@@ -199,6 +202,7 @@ class Writer(Store):
         self._set_attributes(header=self.attributes["header"])
 
     def _write_records(self, chunk: int) -> None:
+        self.place.check_lease()
         rows = slice(chunk * ROWS_A_CHUNK, (chunk + 1) * ROWS_A_CHUNK)
         self.array("record")[rows] = np.array(list(map(to_record, self.videos[rows])), object)
 
@@ -212,6 +216,7 @@ class Writer(Store):
 
     def put(self, rows: Sequence[int], arrays: dict[str, Sequence[Any]]) -> None:
         """Store videos: `arrays` has, for each array, a value for each of `rows`."""
+        self.place.check_lease()
         for name, values in arrays.items():
             array = self.array(name)
             array.oindex[np.asarray(rows)] = np.asarray(values, array.dtype)

@@ -165,6 +165,26 @@ def test_stores_are_compared_and_joined(tmp_path):
         tbrnet.train_decoder([stores[0], fewer], tmp_path / "r")
 
 
+def test_joined_stores_share_what_either_knows_of_splits_and_groups(tmp_path):
+    def made(name, **known):
+        store = write_store(tmp_path / name, np.ones((12, 1, 2)), list("ab" * 6))
+        with Writer.open(store) as writer:
+            writer.update(
+                [
+                    replace(v, **known) if i < 4 else replace(v, part="train" * bool(known))
+                    for i, v in enumerate(writer.videos)
+                ]
+            )
+        return store
+
+    bare, split = made("bare"), made("split", part="test")
+    for stores in ([bare, split], [split, bare]):
+        (task,) = workbench.tasks_for(stores, Protocol())
+        assert len(task.split.test) == 4
+    with pytest.raises(tbrnet.UserError, match="part is 'test' in one store and 'val' in another"):
+        workbench.tasks_for([split, made("other", part="val")], Protocol())
+
+
 def test_a_stream_of_noise_is_weighed_down(tmp_path):
     random, labels = np.random.default_rng(0), np.arange(480) % 3
     features = random.normal(size=(480, 1, 1000))

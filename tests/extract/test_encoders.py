@@ -103,11 +103,13 @@ def test_stinp_starts_as_timms_resnet(tmp_path, monkeypatch, depth, version, uni
     monkeypatch.setattr(hub, "weights_file", lambda _: tmp_path / "weights")
     encoder = Stinp(StinpConfig(version=version, depths=str(depth), units=units, size=32)).eval()
     encoder.load_imagenet()
-    rgb = torch.rand(1, 3, 5, 32, 32)
+    rgb, steady = torch.rand(1, 3, 5, 32, 32), torch.randn(1, 2, 1, 32, 32)
+    picture = functional.pad(7.5 * torch.tanh(steady[:, :, 0] / 3), (0, 0, 0, 0, 0, 1))  # no blue
     with torch.no_grad():
-        ours = encoder(rgb, torch.randn(1, 2, 14, 32, 32))["appearance_pool"][0]
-        theirs = resnet(normalise(rgb)[0].transpose(0, 1)).mean(dim=0)
-    assert (ours - theirs).norm() / theirs.norm() < 1e-5
+        layers = encoder(rgb, steady.expand(-1, -1, 14, -1, -1))
+        expected = resnet(normalise(rgb)[0].transpose(0, 1)).mean(dim=0), resnet(picture)[0]
+    for ours, theirs in zip(layers.values(), expected, strict=True):
+        assert (ours[0] - theirs).norm() / theirs.norm() < 1e-5
 
 
 def test_stinp_with_two_depths_and_its_flow_stacks():
@@ -140,6 +142,29 @@ def test_a_timm_model_from_a_local_folder(shared_videos, tmp_path):
     settings = {"variant": Variant(streams="both"), "reading": tbrnet.Reading(segments=1)}
     tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder=name, **settings)
     assert list(tbrnet.inspect(tmp_path / "s")["layers"]) == ["appearance_pool", "motion_pool"]
+
+
+def test_a_local_model_is_known_by_its_weights_and_settings(shared_videos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"),
+        "model",
+        model_config={"label_names": ["ApplyEyeMakeup"]},
+        safe_serialization=True,
+    )
+    store, reading = tmp_path / "s", tbrnet.Reading(segments=1)
+    tbrnet.extract_features(shared_videos / "up", store, encoder="timm:model", reading=reading)
+    assert tbrnet.inspect(store)["trained"][0].endswith("fine-tuned on UCF101")
+    monkeypatch.chdir(shared_videos)
+    assert tbrnet.extract_features("left", store).added == 6
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    assert tbrnet.extract_features("right", store, encoder=f"timm:{moved}").added == 6
+
+    config = json.loads((moved / "config.json").read_text())
+    config["pretrained_cfg"]["mean"] = [0, 0, 0]
+    (moved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(tbrnet.UserError, match="made otherwise: weights"):
+        tbrnet.extract_features(".", store, encoder=f"timm:{moved}")
 
 
 def test_dinov2_reads_both_streams(monkeypatch):
@@ -180,6 +205,13 @@ def test_transformers_video_models(shared_videos, tmp_path, family):
     facts = tbrnet.inspect(tmp_path / "s")
     assert (facts["done"], facts["width"], facts["recipe"]["crop_share"]) == (6, 24, 0.8)
     assert facts["trained"][0].endswith("fine-tuned on HMDB51")
+    name, file = f"hf:{tmp_path / 'm'}", tmp_path / "m/preprocessor_config.json"
+    file.write_text(json.dumps(feeding | {"do_normalize": False}))
+    raw = catalog.build(name, Variant())
+    assert raw.std == (1, 1, 1) and raw.weights_hash() != facts["recipe"]["weights"]
+    file.write_text("{")
+    with pytest.raises(tbrnet.UserError, match="Can't load"):
+        catalog.build(name, Variant())
 
 
 @pytest.mark.parametrize(

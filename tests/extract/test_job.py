@@ -10,6 +10,7 @@ import pytest
 import torch
 from distributed import LocalCluster
 from synthetic import moving_square, write_video
+from torch.nn import Dropout, Flatten, Linear, Sequential
 
 import tbrnet
 from tbrnet import Extraction, Hardware, Reading
@@ -99,8 +100,9 @@ def test_int8_is_calibrated_once(videos, shared_out, tmp_path):
     assert 0.98 < centred_cosine(tmp_path / "s", shared_out / "features.zarr") < 0.99999
 
 
-def test_int8_calibrated_on_a_still_video_keeps_room_for_motion(videos, shared_out, tmp_path):
-    write_video(tmp_path / "still/a/still.mp4", [np.full((60, 80, 3), 128, np.uint8)] * 8)
+def test_int8_calibrated_on_still_videos_keeps_room_for_motion(videos, shared_out, tmp_path):
+    for grey in range(32):
+        write_video(tmp_path / f"still/{grey}.mp4", [np.full((60, 80, 3), 8 * grey, np.uint8)] * 2)
     int8 = Extraction(precision="int8")
     tbrnet.extract_features(tmp_path / "still", tmp_path / "s", **TINY, extraction=int8)
     tbrnet.extract_features(videos, tmp_path / "s")
@@ -153,7 +155,7 @@ def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
     with LocalCluster(
-        n_workers=2, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **local
+        n_workers=2, threads_per_worker=2, worker_dashboard_address="127.0.0.1:0", **local
     ) as cluster:
         victim, killed = next(iter(cluster.workers.values())).pid, []
 
@@ -170,10 +172,29 @@ def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out
             shared_videos, tmp_path / "s", **TINY, extraction=Extraction(scheduler=address)
         )
         assert 4 <= killed[0] < 18
+        with pytest.raises(tbrnet.OptionError, match="cuda:99 can't be used"):  # says the worker
+            remote = {
+                "extraction": Extraction(scheduler=address),
+                "hardware": Hardware(device="cuda:99"),
+            }
+            tbrnet.extract_features(shared_videos, tmp_path / "gpu", **TINY, **remote)
+        assert Store(tmp_path / "gpu").videos
+
+        class Typed(tbrnet.Encoder):  # a worker can't read this class's source
+            def forward(self, rgb, flow):
+                return rgb.mean(dim=(2, 3, 4))
+
+        own = {"encoder": Typed(), "extraction": Extraction(scheduler=address)}
+        assert tbrnet.extract_features(shared_videos / "up", tmp_path / "own", **own).added == 6
         assert (features(tmp_path / "s") == features(shared_out / "features.zarr")).all()
 
         settings = {
             "sweep": {"hidden": [4, 8], "preset": "tiny"},
+            "modules": {
+                "own": lambda width, classes: Sequential(
+                    Flatten(), Dropout(), Linear(4 * width, classes)
+                )
+            },
             "protocol": tbrnet.Protocol(split=1),
         }
         for name, scheduler in (("here", None), ("there", address)):

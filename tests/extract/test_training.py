@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -15,8 +16,10 @@ from tbrnet import EncoderTraining, LeakError, Protocol, Reading
 from tbrnet.extract.encoders import catalog, hub, saved
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
 from tbrnet.extract.training.checkpoint import Checkpoint
+from tbrnet.extract.training.teacher import Teacher
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset import identity
+from tbrnet.features.dataset.listing import list_videos
 
 TINY = EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8)
 BY_TAKE = Protocol(group_by=r"take\d", folds=3)
@@ -30,6 +33,15 @@ def train(videos, folder, protocol=BY_TAKE, encoder=None, **changes):
 
 def weights(folder):
     return load_file(folder / "weights.safetensors")
+
+
+def others_features(videos, store):
+    """Import features that know their videos by name alone."""
+    random, folder = np.random.default_rng(0), store.with_name("npy")
+    for path in videos.rglob("*.mp4"):
+        (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
+        np.save(folder / path.parent.name / path.stem, random.normal(size=(2, 5)))
+    return tbrnet.import_features(folder, store).store
 
 
 @pytest.fixture(scope="module")
@@ -166,11 +178,11 @@ def test_the_decoder_takes_the_encoders_split_and_no_other(trained, videos, tmp_
     assert (ours.n_train, ours.n_val, len(ours.videos)) == (theirs.n_train, theirs.n_val, 6)
     tbrnet.export_features(tmp_path / "s", tmp_path / "x.h5")
     tbrnet.import_features(tmp_path / "x.h5", tmp_path / "imported")
-    for store in ("s", "imported"):
+    others_features(videos, tmp_path / "foreign")
+    for names in (["s"], ["imported"], ["foreign", "imported"], ["imported", "foreign"]):
+        stores = [tmp_path / name for name in names]
         with pytest.raises(LeakError, match="used to train"):
-            tbrnet.train_decoder(
-                tmp_path / store, tmp_path / "r", protocol=Protocol(folds=2), **DECODER
-            )
+            tbrnet.train_decoder(stores, tmp_path / "r", protocol=Protocol(folds=2), **DECODER)
 
 
 @pytest.mark.parametrize("link", ["init", "teacher"])
@@ -188,6 +200,18 @@ def test_the_guard_follows_a_chain(trained, shared_videos, tmp_path, link):
         tbrnet.train_decoder(
             tmp_path / "s", tmp_path / "r", protocol=replace(BY_TAKE, split=2), **DECODER
         )
+
+
+def test_imported_features_can_teach(shared_videos, tmp_path):
+    store = others_features(shared_videos, tmp_path / "foreign")
+    assert train(shared_videos, tmp_path / "student", teacher=store, epochs=1).manifest.rows
+
+
+def test_a_teacher_keeps_a_store_for_each_set_of_videos(shared_videos, tmp_path):
+    tutor, settings = Teacher("tiny"), (tmp_path, Reading(segments=1), tbrnet.Hardware())
+    videos = identity.identify(list_videos(shared_videos))
+    namesake = replace(videos[1], name=videos[0].name)
+    assert tutor.extract(videos[:1], *settings) != tutor.extract([namesake], *settings)
 
 
 def test_distillation_needs_no_label(shared_videos, shared_out, tmp_path):

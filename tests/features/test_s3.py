@@ -1,4 +1,7 @@
 import os
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import s3fs
@@ -7,6 +10,7 @@ from moto.server import ThreadedMotoServer
 import tbrnet
 from tbrnet.extract import sourcing
 from tbrnet.extract.settings import Variant
+from tbrnet.features.store import place
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import Writer
 
@@ -29,6 +33,7 @@ def bucket(monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
     s3fs.S3FileSystem().mkdir("features")
     yield "s3://features"
+    s3fs.S3FileSystem().rm("features", recursive=True)  # moto keeps it for the whole process
     server.stop()
     s3fs.S3FileSystem.clear_instance_cache()
 
@@ -53,3 +58,18 @@ def test_every_command_takes_a_store_on_s3(cli, bucket, shared_videos, shared_ou
     assert sourcing.reopen(local.header.recipe, f"{store}/encoder").weights == tiny.weights
     with pytest.raises(tbrnet.UserError, match="not a tbrnet store"):
         tbrnet.inspect(f"{bucket}/nothing")
+
+
+def test_a_writer_whose_lease_ran_out_stops_and_leaves_the_next_ones(
+    bucket, shared_out, monkeypatch
+):
+    files, header = s3fs.S3FileSystem(), Store(shared_out / "features.zarr").header
+    files.call_s3("put_object", Bucket="features", Key="s/")  # a console's "Create folder"
+    with ExitStack() as second:
+        with Writer.open(f"{bucket}/s") as first:
+            monkeypatch.setattr(place, "time", SimpleNamespace(time=lambda: time.time() + 61))
+            second.enter_context(Writer.open(f"{bucket}/s")).set_header(header)
+            with pytest.raises(tbrnet.UserError, match="ran out"):
+                first.put([0], {})
+        with pytest.raises(tbrnet.UserError, match="Another process"), Writer.open(f"{bucket}/s"):
+            pass

@@ -1,6 +1,8 @@
+import threading
+
 import pytest
 
-from tbrnet.features.threads import write_behind
+from tbrnet.features.threads import map_ahead, write_behind
 
 
 def test_what_has_arrived_is_written_before_an_interrupt_ends_the_job():
@@ -23,3 +25,20 @@ def test_a_failed_write_stops_the_job():
     with pytest.raises(OSError, match="No space"):
         write_behind(write, items, 4)
     assert next(items) <= 5
+
+
+def test_reading_ahead_asks_for_an_item_after_each_that_it_gives():
+    asked, release = [], threading.Event()
+
+    def items():
+        for item in range(8):
+            asked.append(item)
+            if item == 3:
+                release.set()
+            yield item
+
+    ahead = [
+        len(asked) - given
+        for given, _ in enumerate(map_ahead(lambda _: release.wait(), items(), 2), 1)
+    ]
+    assert ahead[:5] == [3] * 5
