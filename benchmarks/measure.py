@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from tbrnet.features.dataset.listing import list_videos
+
 
 def measure(*words):
     """Return the seconds, and the most GiB that the command and its workers held at once."""
@@ -29,3 +31,12 @@ def seconds_a_video(store):
     ends = sorted(path.stat().st_mtime for path in Path(store, "features").glob("c.*"))
     cores = min(os.cpu_count(), len(ends) // 2)  # videos end in waves, one for each core
     return (sum(ends[-cores:]) - sum(ends[:cores])) / cores / (len(ends) - cores)
+
+
+def pick(videos, count, folder):
+    """Return evenly spread videos, and a list of them."""
+    listed = list_videos(videos)
+    chosen = listed[:: max(1, len(listed) // count)][:count]
+    rows = (f'"{video.path}",{index % 2}\n' for index, video in enumerate(chosen))
+    Path(folder, "list.csv").write_text("path,label\n" + "".join(rows))
+    return chosen, Path(folder, "list.csv")

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import plain
 import torch
-from measure import measure, seconds_a_video
+from measure import measure, pick, seconds_a_video
 from synthetic import write_large_store
 
 import tbrnet
@@ -19,15 +19,6 @@ from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.devices import pick_device
 
 DEVICE = pick_device("auto")
-
-
-def pick(videos, count, folder):
-    """Return evenly spread videos, and a list of them."""
-    listed = list_videos(videos)
-    chosen = listed[:: max(1, len(listed) // count)][:count]
-    rows = (f'"{video.path}",{index % 2}\n' for index, video in enumerate(chosen))
-    Path(folder, "list.csv").write_text("path,label\n" + "".join(rows))
-    return chosen, Path(folder, "list.csv")
 
 
 def show(name, seconds, baseline, unit, memory=None):

@@ -55,15 +55,17 @@ def _two_stream(name: str, variant: Variant) -> Encoder:
     return network
 
 
-def _image_model(name: str, variant: Variant) -> Encoder:
-    from tbrnet.extract.encoders.image_models import (  # slow to import
-        Dinov2,
-        ImageConfig,
-        ImageModel,
-    )
+# These three import their libraries, which is slow, only when they are used.
+def _dinov2(name: str, variant: Variant) -> Encoder:
+    from tbrnet.extract.encoders.dinov2 import Dinov2
+    from tbrnet.extract.encoders.image_models import ImageConfig
 
-    if name == "dinov2":
-        return Dinov2(varied(ImageConfig("both"), variant, name))
+    return Dinov2(varied(ImageConfig("both"), variant, name))
+
+
+def _image_model(name: str, variant: Variant) -> Encoder:
+    from tbrnet.extract.encoders.image_models import ImageConfig, ImageModel
+
     return ImageModel(name.removeprefix("timm:"), varied(ImageConfig("appearance"), variant, name))
 
 
@@ -76,7 +78,7 @@ def _video_model(name: str, variant: Variant) -> Encoder:
 
 BUILDERS: dict[str, Callable[[str, Variant], Encoder]] = {
     **dict.fromkeys(TRAINABLE, _two_stream),
-    "dinov2": _image_model,
+    "dinov2": _dinov2,
     "timm:": _image_model,
     "hf:": _video_model,
 }

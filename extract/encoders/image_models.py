@@ -5,14 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.encoders import hub
 from tbrnet.extract.encoders.base import Encoder, Layers, flow_picture, normalise, stream_names
 from tbrnet.extract.video.sampling import Sampling
-
-DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 
 
 @dataclass(frozen=True)
@@ -52,24 +49,8 @@ class ImageModel(Encoder):
         layers = {}
         for name in self.names:
             x = normalise(rgb, self.mean, self.std) if name == "appearance" else flow_picture(flow)
-            features = self.embed(x.transpose(1, 2).flatten(0, 1))
+            images = x.transpose(1, 2).flatten(0, 1)
+            images = nn.functional.interpolate(images, self.sampling.size, mode="bilinear")
+            features = self.model(images)
             layers[f"{name}_pool"] = features.unflatten(0, (len(x), -1)).mean(dim=1)
         return layers
-
-    def embed(self, images: Tensor) -> Tensor:
-        out: Tensor = self.model(
-            nn.functional.interpolate(images, self.sampling.size, mode="bilinear")
-        )
-        return out
-
-
-class Dinov2(ImageModel):
-    """DINOv2-S: class token ‖ mean token. Flow stays at its own size, so a segment has several."""
-
-    def __init__(self, config: ImageConfig) -> None:
-        super().__init__(DINOV2, config, dynamic_img_size=True)
-        self.sampling = Sampling(frames=1, size=224, flow=self.sampling.flow, flow_stack=4)
-
-    def embed(self, images: Tensor) -> Tensor:
-        tokens = self.model.forward_features(images)
-        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)

@@ -10,9 +10,11 @@ from torch.nn import functional
 import tbrnet
 from tbrnet.extract.encoders import catalog, hub, warm_start
 from tbrnet.extract.encoders.base import normalise
+from tbrnet.extract.encoders.dinov2 import zoom_to_motion
 from tbrnet.extract.encoders.layers import ConvNorm
 from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig, Stage
 from tbrnet.extract.encoders.stinp import SpaceTime, Stinp, StinpConfig
+from tbrnet.extract.inference import as_input, blank_segment
 from tbrnet.extract.settings import Variant
 
 torch.manual_seed(0)
@@ -167,19 +169,47 @@ def test_a_local_model_is_known_by_its_weights_and_settings(shared_videos, tmp_p
         tbrnet.extract_features(".", store, encoder=f"timm:{moved}")
 
 
-def test_dinov2_reads_both_streams(monkeypatch):
+@pytest.fixture
+def shallow_dinov2(monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(
         timm, "create_model", lambda n, **k: create(n, **k | {"pretrained": False, "depth": 1})
     )
     monkeypatch.setattr(hub, "text_of", lambda *_: "")
-    encoder = catalog.build("dinov2", Variant())
-    flows = encoder.sampling.flows
-    layers = encoder(torch.rand(2, 3, 1, 224, 224), torch.randn(2, 2, flows, 112, 112))
-    assert {name: x.shape for name, x in layers.items()} == {
-        "appearance_pool": (2, 768),
-        "motion_pool": (2, 768),
-    }
+    return lambda streams=None: catalog.build("dinov2", Variant(streams=streams))
+
+
+@torch.no_grad()
+def test_dinov2_pools_the_tokens_that_move(shallow_dinov2):
+    encoder, rgb, flow = (
+        shallow_dinov2(),
+        torch.rand(2, 3, 1, 224, 224),
+        torch.zeros(2, 2, 4, 112, 112),
+    )
+    flow[0, 0, :, 14:21, 35:42] = 100  # the patch in row 2 and column 5; the other segment is still
+    layers, tokens = encoder(rgb, flow), encoder.model.forward_features(normalise(rgb[:, :, 0]))
+    assert [x.shape for x in layers.values()] == [(2, 768)] * 2
+    mean = tokens[:, 1:].mean(dim=1)
+    moving = (2.5 * tokens[0, 1 + 2 * 16 + 5] + 0.256 * mean[0]) / 2.756
+    expected = torch.cat([tokens[:, 0], torch.stack([moving, mean[1]])], dim=1)
+    torch.testing.assert_close(layers["appearance_pool"], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stream", ["appearance", "motion"])
+def test_dinov2_with_one_stream(shallow_dinov2, stream):
+    encoder = shallow_dinov2(stream)
+    layers = encoder(*as_input(*blank_segment(encoder.sampling)))
+    assert list(layers) == [f"{stream}_pool"] and layers[f"{stream}_pool"].isfinite().all()
+
+
+def test_the_zoom_follows_motion_and_stays_inside_the_picture():
+    y, x = torch.meshgrid(torch.arange(40.0), torch.arange(40.0), indexing="ij")
+    speed = torch.zeros(3, 40, 40)
+    speed[0, 14:16, 24:26] = speed[1, :2, :2] = 100
+    zoomed = zoom_to_motion(torch.stack([x, y]).expand(3, -1, -1, -1), speed)
+    corners = torch.cat([zoomed[..., 0, 0], zoomed[..., -1, -1]], dim=1)
+    expected = [[14.75, 4.75, 34.25, 24.25], [0, 0, 19.25, 19.25], [0, 0, 39, 39]]
+    torch.testing.assert_close(corners, torch.tensor(expected), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["VideoMAE", "VJEPA2"])
