@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.encoders.base import Layers, TwoStream
+from tbrnet.extract.encoders.layers import Conv, ConvNorm
 from tbrnet.extract.fast.derive import fast_gradients, sharing_copy
 from tbrnet.extract.inference import layer_widths
 from tbrnet.extract.training.recipe import Recipe
@@ -101,7 +102,13 @@ class Learner(nn.Module):
         body = [weights for weights in self.network.parameters() if weights.requires_grad]
         if self.recipe.optimiser == "sgd":
             return torch.optim.SGD([*body, *self.heads.parameters()], rate, momentum=0.9)
-        groups: list[dict[str, Any]] = [{"params": body, "lr": rate}]
+        layers = list(self.network.modules())
+        normed = {layer.conv for layer in layers if isinstance(layer, ConvNorm)}
+        bare = {layer.weight for layer in layers if isinstance(layer, Conv) and layer not in normed}
+        groups: list[dict[str, Any]] = [
+            {"params": [weights for weights in body if weights not in bare], "lr": rate},
+            {"params": [w for w in body if w in bare], "lr": rate * self.recipe.bare_share},
+        ]
         for name, head in self.heads.items():
             step = HEAD_STEP / head.get_parameter("weight").shape[1] / (4 if name == TEACHER else 1)
             groups.append({"params": list(head.parameters()), "lr": min(step, 0.01)})

@@ -18,6 +18,7 @@ class Recipe:
     optimiser: str = "adamw"
     schedule: str = "cosine"  # or the papers': "decay", "plateau"
     learning_rate: float = 4e-5
+    bare_share: float = 1.0  # of that rate, for convolutions with no batch norm after them
     frozen_stages: int = 0
     train_dense: bool = True  # fc6 and fc7
     train_statistics: bool = False  # batch norm's
@@ -47,14 +48,14 @@ def recipe_for(
         recipe = replace(recipe, train_statistics=not is_pretrained)
     elif not is_pretrained:
         recipe = Recipe(epochs=60, patience=15, learning_rate=1e-3, train_statistics=True)
+    elif architecture == "stinp":
+        # At the ResNets' own rate, T soon gives every flow the same features.
+        recipe = Recipe(learning_rate=2e-4, bare_share=0.01)
+        if device_type == "cpu":
+            recipe = replace(recipe, epochs=6, draws=1, batch_size=8, val_segments=1)
+            recipe = replace(recipe, frozen_stages=4, learning_rate=1e-3)
     elif device_type == "cpu":
         recipe = Recipe(epochs=8, batch_size=16, frozen_stages=3, train_dense=False)
-        if architecture == "stinp":
-            recipe = replace(
-                recipe, epochs=6, draws=1, batch_size=8, frozen_stages=4, val_segments=1
-            )
-    if architecture == "stinp" and training.preset == "default" and is_pretrained:
-        recipe = replace(recipe, learning_rate=2e-4)
     given = training.given()
     recipe = replace(recipe, **{f.name: given[f.name] for f in fields(recipe) if f.name in given})
     if not recipe.use_labels and training.teacher is None:

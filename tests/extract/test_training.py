@@ -16,6 +16,8 @@ from tbrnet import EncoderTraining, LeakError, Protocol, Reading
 from tbrnet.extract.encoders import catalog, hub, saved
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
 from tbrnet.extract.training.checkpoint import Checkpoint
+from tbrnet.extract.training.learner import Learner
+from tbrnet.extract.training.recipe import recipe_for
 from tbrnet.extract.training.teacher import Teacher
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset import identity
@@ -246,6 +248,15 @@ def test_the_paper_presets(shared_videos, tmp_path, monkeypatch, name):
         tbrnet.extract_features(shared_videos / "up", tmp_path / "s", encoder=tmp_path / "e").added
         == 6
     )
+
+
+def test_stinps_temporal_convolutions_take_small_steps():
+    network = Stinp(StinpConfig(depths="18", size=32))
+    recipe = recipe_for(EncoderTraining(learning_rate=0.1), "stinp", True, "cpu")
+    groups = Learner(network, recipe, 2, 0).optimiser().param_groups
+    rates = {weights: group["lr"] for group in groups for weights in group["params"]}
+    for name, weights in network.named_parameters():
+        assert rates[weights] == pytest.approx(0.001 if ".time." in name else 0.1)
 
 
 def test_damaged_weights_are_refused(trained, shared_videos, tmp_path):
