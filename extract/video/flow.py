@@ -25,5 +25,6 @@ def pack(flow: NDArray[np.float32], scale: float) -> NDArray[np.int8]:
     """Take away the median, which is mostly the camera's motion, then scale and round."""
     sample = np.sort(flow[::4, ::4].reshape(-1, 2), axis=0)
     pairs = flow.view(np.complex64) - sample[len(sample) // 2].view(np.complex64)  # one fast loop
-    levels = pairs.view(np.float32) * np.float32(scale * LEVELS_PER_PIXEL)
-    return np.asarray(levels.round().clip(-127, 127), np.int8)
+    levels = pairs.view(np.float32)
+    levels *= np.float32(scale * LEVELS_PER_PIXEL)
+    return np.asarray(np.rint(levels, out=levels).clip(-127, 127, out=levels), np.int8)

@@ -1,6 +1,7 @@
 """From a picture as it is stored to the window that an encoder sees."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,7 @@ class Window:
     columns: slice
 
 
+@lru_cache(maxsize=1)  # a video's frames ask for the same
 def window(width: float, height: float, crop: int, sampling: Sampling) -> Window:
     """Fit the region's short side to the crop, and keep its middle, at most 4:3."""
     left, top, right, bottom = parse_region(sampling.region)
