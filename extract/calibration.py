@@ -13,20 +13,24 @@ from tbrnet.extract.samples import made_up_frames, spread
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.geometry import Image
 from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.progress import progress
 
 VIDEOS = 32
-MADE_UP = 8  # segments beside theirs: still videos alone would leave motion no range
 COVERED = 0.9  # the share of segments with no value clipped; the rarest peaks cost every step
+MADE_UP = 4  # segments that move fast: still videos alone would leave motion no range
+TOO_STILL = 1 / 3  # a range below this share of theirs is replaced by theirs
+
+Segment = tuple[Image, NDArray[np.int8]]
 
 
 def calibrate(
     exact: Inference, videos: Sequence[Video], readers: Readers
 ) -> tuple[list[list[float]], list[str]]:
     """Return a range for each of `exact`'s convolutions, and the hashes of the videos used."""
-    layers = quantisable(exact.network)
+    layers, sampling = quantisable(exact.network), replace(exact.sampling, segments=1)
     if not layers:
         raise OptionError("--precision int8 is for Res-C3D and STINP. Try bfloat16.")
     peaks: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers}
@@ -36,20 +40,25 @@ def calibrate(
 
     for layer in layers:
         layer.register_forward_pre_hook(observe)
-    segments, used = _segments(exact, videos, readers)
-    for segment in progress(segments, "Calibrating"):
+    real, used = _middles(spread(videos, VIDEOS), sampling, readers)
+    made_up = [
+        (rgb.repeat(sampling.frames, 0)[None], flow.repeat(sampling.flows, 0)[None])
+        for rgb, flow in made_up_frames(MADE_UP, sampling, np.random.default_rng(0))
+    ]
+    for segment in progress(made_up + real, "Calibrating"):
         exact.layers(*segment)
-    ends = [torch.stack(seen).quantile(COVERED, dim=0).tolist() for seen in peaks.values()]
+    seen = torch.stack([torch.stack(own) for own in peaks.values()])  # (layer, segment, end)
+    moving, usual = seen[:, :MADE_UP].amax(dim=1), seen[:, MADE_UP:].quantile(COVERED, dim=1)
+    ends = torch.where(usual < TOO_STILL * moving, moving, usual).tolist()
     return [[-float(f"{below:.3g}"), float(f"{above:.3g}")] for below, above in ends], used
 
 
-def _segments(
-    exact: Inference, videos: Sequence[Video], readers: Readers
-) -> tuple[list[tuple[Image, NDArray[np.int8]]], list[str]]:
-    """Return the middle segments of some videos, cropped, and those videos' hashes."""
-    sampling, chosen = replace(exact.sampling, segments=1), spread(videos, VIDEOS)
+def _middles(
+    videos: Sequence[Video], sampling: Sampling, readers: Readers
+) -> tuple[list[Segment], list[str]]:
+    """Return the readable videos' one segment each, cropped, and their hashes."""
     segments, used, cause = [], [], ""
-    for video, clip in zip(chosen, readers.map(chosen, sampling), strict=True):
+    for video, clip in zip(videos, readers.map(videos, sampling), strict=True):
         if isinstance(clip, Clip):
             segments.append(Crop().apply(clip.rgb, clip.flow, sampling.size))
             used.append(video.content)
@@ -57,8 +66,4 @@ def _segments(
             cause = f"{video.name}: {clip}"
     if not used:
         raise UserError(f"No video could be read ({cause}).")
-    for rgb, flow in made_up_frames(MADE_UP, sampling, np.random.default_rng(0)):
-        segments.append(
-            (rgb.repeat(sampling.frames, 0)[None], flow.repeat(sampling.flows, 0)[None])
-        )
     return segments, used

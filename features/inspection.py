@@ -48,7 +48,7 @@ def _store(path: str | Path, verify: bool) -> dict[str, Any]:
         "width": header.width,
         "dtype": header.dtype,
         "layers": dict(header.feature + header.extra),
-        "recipe": header.recipe,
+        "recipe": {name: x for name, x in header.recipe.items() if name != "calibration"},
         "encoder_path": header.encoder_path and store.place.follow(header.encoder_path),
         "trained": [exposure.summary() for exposure in header.exposures],
         "fitted_on_videos": len(header.fitted_on),

@@ -10,7 +10,7 @@ from tbrnet.extract.encoders.base import IMAGENET_MEAN, IMAGENET_STD, Encoder, n
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.errors import UserError
 
-FRAMES = 16  # for a model that takes any number
+FRAMES = 16  # for V-JEPA 2, which takes any number; its 64 would repeat a segment's frames
 PREPROCESSING = ("video_preprocessor_config.json", "preprocessor_config.json")
 
 
@@ -43,7 +43,7 @@ class VideoModel(Encoder):
         self.fingerprinted = [self.mean, self.std, hub.settings_of(name, "config.json")]
         resized = _side(own.get("size")) or config.image_size
         size = (_side(own.get("crop_size")) if own.get("do_center_crop", True) else 0) or resized
-        frames = getattr(config, "num_frames", FRAMES)
+        frames = FRAMES if hasattr(config, "frames_per_clip") else config.num_frames
         self.sampling = Sampling(
             frames=frames, size=size, crop_share=min(1.0, size / resized), flow=None
         )

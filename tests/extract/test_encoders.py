@@ -220,7 +220,7 @@ def test_transformers_video_models(shared_videos, tmp_path, family):
     small |= (
         {"num_frames": 4}
         if family == "VideoMAE"
-        else {"pred_hidden_size": 24, "pred_num_attention_heads": 2}
+        else {"num_frames": 64, "pred_hidden_size": 24, "pred_num_attention_heads": 2}
     )
     getattr(transformers, f"{family}Model")(
         getattr(transformers, f"{family}Config")(**small)
@@ -234,6 +234,7 @@ def test_transformers_video_models(shared_videos, tmp_path, family):
     )
     facts = tbrnet.inspect(tmp_path / "s")
     assert (facts["done"], facts["width"], facts["recipe"]["crop_share"]) == (6, 24, 0.8)
+    assert facts["recipe"]["frames"] == {"VideoMAE": 4, "VJEPA2": 16}[family]
     assert facts["trained"][0].endswith("fine-tuned on HMDB51")
     name, file = f"hf:{tmp_path / 'm'}", tmp_path / "m/preprocessor_config.json"
     file.write_text(json.dumps(feeding | {"do_normalize": False}))
