@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tbrnet.extract import sourcing
 from tbrnet.extract.settings import Variant
 from tbrnet.extract.sourcing import Choice
@@ -76,7 +78,10 @@ class LiveEncoder:
         return self.inference.sampling
 
     def map(self, videos: Sequence[Video]) -> Iterator[Extracted | VideoError]:
-        return self.inference.map(self.readers.map(videos, self.sampling))
+        clips = self.readers.map(videos, self.sampling)
+        if 2 * len(videos) <= torch.get_num_threads():  # a core for each would leave most idle
+            return (self.inference.encode([clip])[0] for clip in clips)
+        return self.inference.map(clips)
 
     def seconds(self, video: Video) -> tuple[float, float]:
         """Return where a video, or a cut, starts and ends."""
