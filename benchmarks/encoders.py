@@ -17,7 +17,6 @@ ENCODERS = (
     "res-c3d",
     "stinp-1 --segments 3",
     "timm:resnet50.a1_in1k",
-    "random",
     "tiny",
 )
 COLUMNS = ("encoder", "ucf10", "its probe", "Weizmann", "its probe", "s a video", "GiB")
@@ -44,7 +43,7 @@ def cost(videos, count, words):
 @click.argument("weizmann")
 @click.argument("out", type=Path)
 @click.argument("encoders", nargs=-1)
-@click.option("--timed", default=12, help="Time this many of ucf10's videos; 0 times none.")
+@click.option("--timed", default=36, help="Time this many of ucf10's videos; 0 times none.")
 def main(ucf10, lists, weizmann, out, encoders, timed):
     """Each ENCODER is a name, perhaps with options: "stinp-1 --segments 3"."""
     official, by_person = (

@@ -37,7 +37,7 @@ def main():
 @main.command()
 @click.argument("videos")
 @click.argument("cases", nargs=-1)
-@click.option("--count", default=24)
+@click.option("--count", default=36)
 def extraction(videos, cases, count):
     """CASES are ENCODER,PRECISION."""
     with tempfile.TemporaryDirectory() as folder:
