@@ -5,25 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tbrnet.extract.inference import Inference, quantisable
-from tbrnet.extract.samples import made_up_frames, spread
-from tbrnet.extract.video.clip import Clip, Crop
-from tbrnet.extract.video.geometry import Image
+from tbrnet.extract.samples import made_up_frames, readable, spread
+from tbrnet.extract.video.clip import Crop
 from tbrnet.extract.video.readers import Readers
-from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import OptionError, UserError
+from tbrnet.features.errors import OptionError
 from tbrnet.features.progress import progress
 
 VIDEOS = 32
 COVERED = 0.9  # the share of segments with no value clipped; the rarest peaks cost every step
 MADE_UP = 4  # segments that move fast: still videos alone would leave motion no range
 TOO_STILL = 1 / 3  # a range below this share of theirs is replaced by theirs
-
-Segment = tuple[Image, NDArray[np.int8]]
 
 
 def calibrate(
@@ -40,7 +35,10 @@ def calibrate(
 
     for layer in layers:
         layer.register_forward_pre_hook(observe)
-    real, used = _middles(spread(videos, VIDEOS), sampling, readers)
+    real, used = [], []
+    for video, clip in readable(videos, spread(videos, VIDEOS), sampling, readers):
+        real.append(Crop().apply(clip.rgb, clip.flow, sampling.size))
+        used.append(video.content)
     made_up = [
         (rgb.repeat(sampling.frames, 0)[None], flow.repeat(sampling.flows, 0)[None])
         for rgb, flow in made_up_frames(MADE_UP, sampling, np.random.default_rng(0))
@@ -51,19 +49,3 @@ def calibrate(
     moving, usual = seen[:, :MADE_UP].amax(dim=1), seen[:, MADE_UP:].quantile(COVERED, dim=1)
     ends = torch.where(usual < TOO_STILL * moving, moving, usual).tolist()
     return [[-float(f"{below:.3g}"), float(f"{above:.3g}")] for below, above in ends], used
-
-
-def _middles(
-    videos: Sequence[Video], sampling: Sampling, readers: Readers
-) -> tuple[list[Segment], list[str]]:
-    """Return the readable videos' one segment each, cropped, and their hashes."""
-    segments, used, cause = [], [], ""
-    for video, clip in zip(videos, readers.map(videos, sampling), strict=True):
-        if isinstance(clip, Clip):
-            segments.append(Crop().apply(clip.rgb, clip.flow, sampling.size))
-            used.append(video.content)
-        else:
-            cause = f"{video.name}: {clip}"
-    if not used:
-        raise UserError(f"No video could be read ({cause}).")
-    return segments, used

@@ -1,6 +1,6 @@
 """Unlabelled frames on which to fit the warm start, and to calibrate int8."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -34,22 +34,34 @@ def spread(videos: Sequence[Video], count: int) -> list[Video]:
     return sorted(distinct.values(), key=lambda v: (v.content, v.start or 0, v.end or 0))[:count]
 
 
+def readable(
+    videos: Sequence[Video], chosen: Sequence[Video], sampling: Sampling, readers: Readers
+) -> Iterator[tuple[Video, Clip]]:
+    """Yield those `chosen` from `videos` that can be read. If none can, say why."""
+    has_read, cause = False, next((video.error for video in videos if video.error), "")
+    clips = progress(readers.map(chosen, sampling), "Sampling frames", len(chosen))
+    for video, clip in zip(chosen, clips, strict=True):
+        if isinstance(clip, Clip):
+            has_read = True
+            yield video, clip
+        else:
+            cause = f"{video.name}: {clip}"
+    if not has_read:
+        raise UserError(f"No video could be read ({cause}).")
+
+
 def sample_frames(videos: Sequence[Video], sampling: Sampling, readers: Readers) -> Samples:
     """Draw frames from `videos`, topped up with photographs where the videos are few."""
     chosen, random = spread(videos, MOST_VIDEOS), np.random.default_rng(0)
     each = min(MOST_FRAMES_A_VIDEO, -(-FRAMES // max(1, len(chosen))))
-    clips = readers.map(chosen, replace(sampling, segments=each, frames=1))
-    frames, contents, cause = [], [], next((video.error for video in videos if video.error), "")
-    for video, clip in zip(chosen, progress(clips, "Sampling frames", len(chosen)), strict=True):
-        if isinstance(clip, Clip):
-            contents.append(video.content)
-            for rgb, flow in zip(clip.rgb, clip.flow, strict=True):
-                crop = Crop(random.random(), random.random(), random.random() < 0.5)
-                frames.append(crop.apply(rgb, flow, sampling.size))
-        else:
-            cause = f"{video.name}: {clip}"
-    if not frames:
-        raise UserError(f"No video could be read ({cause}).")
+    frames, contents = [], []
+    for video, clip in readable(
+        videos, chosen, replace(sampling, segments=each, frames=1), readers
+    ):
+        contents.append(video.content)
+        for rgb, flow in zip(clip.rgb, clip.flow, strict=True):
+            crop = Crop(random.random(), random.random(), random.random() < 0.5)
+            frames.append(crop.apply(rgb, flow, sampling.size))
     frames = [frames[index] for index in random.permutation(len(frames))[:FRAMES]]
     frames += made_up_frames(FRAMES - len(frames), sampling, random)
     return Samples(np.stack([f[0] for f in frames]), np.stack([f[1] for f in frames]), contents)
@@ -58,10 +70,10 @@ def sample_frames(videos: Sequence[Video], sampling: Sampling, readers: Readers)
 def made_up_frames(
     count: int, sampling: Sampling, random: np.random.Generator
 ) -> list[tuple[Image, NDArray[np.int8]]]:
-    """Return frames and their flow, each (1, size, size, channel), for when videos are few."""
+    """Return frames and their flow, each (1, size, size, channel), that need no video."""
     if count <= 0:
         return []
-    from sklearn.datasets import load_sample_images  # a second to import, and seldom needed
+    from sklearn.datasets import load_sample_images  # a second to import
 
     photographs = load_sample_images().images
     return [_cut_outs(photographs, sampling, random) for _ in range(count)]

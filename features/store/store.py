@@ -48,8 +48,8 @@ class Store:
 
     writable = False
 
-    def __init__(self, location: str | Path) -> None:
-        self.place = Place(location)
+    def __init__(self, location: str | Path | Place) -> None:
+        self.place = location if isinstance(location, Place) else Place(location)
         attributes = read_attributes(self.place)
         if attributes is None:
             raise UserError(f"{self.place} is not a tbrnet store. `extract` or `import` makes one.")

@@ -83,9 +83,7 @@ class Writer(Store):
                 for folder in ("", *place.names()):
                     for leftover in Path(place / folder).glob(f"*{PARTIAL}"):
                         leftover.unlink()
-            writer = cls(location)
-            writer.place = place  # it holds the lease
-            yield writer
+            yield cls(place)
 
     @property
     def is_begun(self) -> bool:
