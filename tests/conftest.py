@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -61,5 +63,35 @@ def cli():
         result = CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
+
+    return call
+
+
+RANK = """
+import sys, torch.distributed, tbrnet
+rank, rendezvous, *arguments = sys.argv[1:]
+torch.distributed.init_process_group("gloo", "file://" + rendezvous, rank=int(rank), world_size=2)
+{}
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def two_ranks(tmp_path):
+    """Run a script in both processes of a group, and return their exit statuses."""
+
+    def call(script, *arguments):
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-P", "-c", RANK.format(script)]
+        ranks = [
+            subprocess.Popen([*command, rank, tmp_path / "rendezvous", *arguments], env=environment)
+            for rank in "01"
+        ]
+        try:
+            return [rank.wait(200) for rank in ranks]
+        finally:
+            for rank in ranks:
+                rank.kill()
 
     return call

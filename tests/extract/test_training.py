@@ -1,7 +1,4 @@
-import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -97,25 +94,15 @@ def test_nan_stops_with_the_last_good_weights(shared_videos, tmp_path):
 
 
 WORKER = """
-import sys, torch.distributed, tbrnet
-rank, rendezvous, videos, folder, init = sys.argv[1:]
-torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=int(rank), world_size=2)
+videos, folder, init = arguments
 training = tbrnet.EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8, init=init,
                                   learning_rate=1e-4)
 tbrnet.train_encoder(videos, folder, training=training, hardware=tbrnet.Hardware(device="cpu"))
-torch.distributed.destroy_process_group()
 """
 
 
-def test_two_processes_and_accumulation_equal_one(trained, shared_videos, tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    arguments = [tmp_path / "rendezvous", shared_videos, tmp_path / "two", trained]
-    workers = [
-        subprocess.Popen([sys.executable, "-P", "-c", WORKER, r, *arguments], env=environment)
-        for r in "01"
-    ]
-    assert [worker.wait(200) for worker in workers] == [0, 0]
+def test_two_processes_and_accumulation_equal_one(trained, shared_videos, tmp_path, two_ranks):
+    assert two_ranks(WORKER, shared_videos, tmp_path / "two", trained) == [0, 0]
     for name, accumulate in (("one", 1), ("pieces", 3)):
         train(
             shared_videos,
