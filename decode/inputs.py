@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tbrnet.decode.settings import DecoderTraining
 from tbrnet.features.dataset.folds import Indices
-from tbrnet.features.dataset.lists import stem
+from tbrnet.features.dataset.lists import namesakes
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError, some
 from tbrnet.features.segments import pooling
@@ -79,18 +79,15 @@ class Inputs:
         """Find each video in a further store. One that failed there has failed for all."""
         first, rows = self.stores[0], store.rows()
         theirs = {video.name: video for video in store.for_training()}
-        by_stem: dict[str, list[Video]] = {}
-        for video in theirs.values():
-            by_stem.setdefault(stem(video.name), []).append(video)
+        pairs = namesakes((video.name for video in self.videos), theirs, store.place)
         found = {}
         for index, video in enumerate(self.videos):
-            twins = [theirs[video.name]] if video.name in theirs else by_stem.get(stem(video.name))
-            if twins is None or len(twins) != 1:
+            if video.name not in pairs:
                 raise UserError(
                     f"{store.place} lacks {video.name}, which {first.place} has. "
                     "Extract both from the same videos."
                 )
-            (twin,) = twins
+            twin = theirs[pairs[video.name]]
             if store.knows_files and not self.knows_files:  # the leak guard needs these hashes
                 video = replace(video, content=twin.content, start=twin.start, end=twin.end)
             if store.knows_files and len({twin.content, video.content} - {""}) > 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tbrnet.extract import sourcing
 from tbrnet.extract.job import fill_store
 from tbrnet.extract.settings import Hardware, Reading, Variant
-from tbrnet.features.dataset.lists import stem
+from tbrnet.features.dataset.lists import namesakes
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import UserError, some
 from tbrnet.features.outputs import digest
@@ -52,17 +52,24 @@ class Teacher:
         return str(location)
 
 
+def _rows_of(videos: Sequence[Video], store: Store) -> list[int]:
+    """Find videos by their files, or in imported features by name. One that is absent is at -1."""
+    done = {row: video for row, video in enumerate(store.videos) if video.status == "done"}
+    if store.knows_files:
+        by_file = {(v.content, v.start, v.end): row for row, v in done.items()}
+        return [by_file.get((v.content, v.start, v.end), -1) for v in videos]
+    by_name = {video.name: row for row, video in done.items()}
+    pairs = namesakes((video.name for video in videos), by_name, store.place)
+    return [by_name[pairs[v.name]] if v.name in pairs else -1 for v in videos]
+
+
 def targets(
     location: str, videos: Sequence[Video], train: Sequence[int], used: Sequence[int], segments: int
 ) -> Targets:
     """Return a lookup by video and segment, standardised by the training videos."""
     store = Store(location)
-
-    def known_by(video: Video) -> object:
-        return (video.content, video.start, video.end) if store.knows_files else stem(video.name)
-
-    held = {known_by(v): row for row, v in enumerate(store.videos) if v.status == "done"}
-    rows = {index: held.get(known_by(videos[index]), -1) for index in used}
+    found = _rows_of(videos, store)
+    rows = {index: found[index] for index in used}
     if lacking := [videos[index].name for index, row in rows.items() if row < 0]:
         raise UserError(f"The teacher's store {location} has no features of {some(lacking)}.")
     sampled = [rows[index] for index in train[:: len(train) // STATISTICS_VIDEOS + 1]]

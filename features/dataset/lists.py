@@ -1,7 +1,7 @@
 """Applying label tables and split lists to the videos that are present."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,6 +28,24 @@ class Entry:
 def stem(name: str) -> str:
     """Return a name without letter case or a video's suffix."""
     return (name.rpartition(".")[0] if suffix(name) in VIDEO_SUFFIXES else name).casefold()
+
+
+def namesakes(ours: Iterable[str], theirs: Iterable[str], where: object) -> dict[str, str]:
+    """Pair each of `ours` with the same name in `theirs`, or else with the only one of its stem."""
+    sides = set(ours), set(theirs)
+    pairs = {name: name for name in sides[0] & sides[1]}
+    by_stem: dict[str, tuple[list[str], list[str]]] = {}
+    for side, names in enumerate(sides):
+        for name in sorted(names - pairs.keys()):
+            by_stem.setdefault(stem(name), ([], []))[side].append(name)
+    for own, other in filter(all, by_stem.values()):
+        if len(own + other) > 2:
+            raise UserError(
+                f"Can't tell which of {some(own)} is which of {some(other)} in {where}. "
+                "Give them names that differ in more than suffix and letter case."
+            )
+        pairs[own[0]] = other[0]
+    return pairs
 
 
 def _tails(name: str) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
-from synthetic import write_videos
+from synthetic import moving_square, write_video, write_videos
 
 import tbrnet
 from tbrnet import EncoderTraining, LeakError, Protocol, Reading
@@ -194,6 +194,18 @@ def test_the_guard_follows_a_chain(trained, shared_videos, tmp_path, link):
 def test_imported_features_can_teach(shared_videos, tmp_path):
     store = others_features(shared_videos, tmp_path / "foreign")
     assert train(shared_videos, tmp_path / "student", teacher=store, epochs=1).manifest.rows
+
+
+def test_one_imported_row_never_stands_for_two_videos(videos, tmp_path):
+    store = others_features(videos, tmp_path / "foreign")
+    write_video(videos / "up/take0_up.mkv", moving_square("up", 99, frames=16, height=60, width=80))
+    tbrnet.extract_features(videos, tmp_path / "own", encoder="tiny", reading=Reading(segments=2))
+    ambiguous = r"Can't tell which of .*take0_up\.mkv, up/take0_up\.mp4"
+    with pytest.raises(tbrnet.UserError, match=ambiguous):
+        train(videos, tmp_path / "student", teacher=store, epochs=1)
+    for stores in ([tmp_path / "own", store], [store, tmp_path / "own"]):
+        with pytest.raises(tbrnet.UserError, match=ambiguous):
+            tbrnet.train_decoder(stores, tmp_path / "run", **DECODER)
 
 
 def test_a_teacher_keeps_a_store_for_each_set_of_videos(shared_videos, tmp_path):
