@@ -79,7 +79,8 @@ class LiveEncoder:
 
     def map(self, videos: Sequence[Video]) -> Iterator[Extracted | VideoError]:
         clips = self.readers.map(videos, self.sampling)
-        if 2 * len(videos) <= torch.get_num_threads():  # a core for each would leave most idle
+        are_few = 2 * len(videos) <= torch.get_num_threads()
+        if are_few and self.inference.device.type == "cpu":  # a core each would leave most idle
             return (self.inference.encode([clip])[0] for clip in clips)
         return self.inference.map(clips)
 
