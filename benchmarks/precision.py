@@ -3,14 +3,21 @@
 import sys
 
 import torch
-import zarr
+
+from tbrnet.features.store.store import Store
 
 
-def centred(store):
-    features = torch.tensor(zarr.open_group(store, mode="r")["features"][:]).float().flatten(0, 1)
+def centred(location):
+    store = Store(location)
+    rows = [row for _, row in sorted(store.rows().items())]
+    features = torch.tensor(store.read("features", rows)).float().flatten(0, 1)
     return features - features.mean(dim=0)
 
 
+def cosines(exact, other):
+    return torch.cosine_similarity(centred(exact), centred(other))
+
+
 if __name__ == "__main__":
-    cosines = torch.cosine_similarity(*map(centred, sys.argv[1:]))
-    print(f"mean cosine after centring {cosines.mean():.4f}; lowest segment {cosines.min():.3f}")
+    found = cosines(*sys.argv[1:])
+    print(f"mean cosine after centring {found.mean():.4f}; lowest segment {found.min():.3f}")

@@ -41,7 +41,6 @@ def lstm(layer, inputs, suffix=""):
 
 
 def test_the_shortcut_lstm_reads_each_input_plus_the_attended_state():
-    torch.manual_seed(0)
     decoder, x = (
         Decoder("bilstm-attention-shortcut", 6, 4, 3, 0.5).eval(),
         np.random.default_rng(0).normal(size=(5, 6)),

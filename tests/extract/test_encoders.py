@@ -17,7 +17,6 @@ from tbrnet.extract.encoders.stinp import SpaceTime, Stinp, StinpConfig
 from tbrnet.extract.inference import as_input, blank_segment
 from tbrnet.extract.settings import Variant
 
-torch.manual_seed(0)
 PLAIN = (1 + 1e-5) ** 0.5  # undoes a fresh batch norm
 
 

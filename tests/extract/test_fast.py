@@ -87,7 +87,6 @@ def test_half_precisions_stay_close(device, precision, bound):
 
 @pytest.mark.parametrize(("frames", "taps"), [(8, 3), (4, 3), (2, 3), (1, 3), (5, 1)])
 def test_winograds_gradients_equal_torchs(frames, taps):
-    torch.manual_seed(0)
     x = torch.randn(9, 8, frames, 21, 18, requires_grad=True)
     kernel = torch.randn(6, 8, taps, 3, 3, requires_grad=True)
     ours, theirs = WinogradFunction.apply(x, kernel), functional.conv3d(x, kernel, padding="same")
@@ -99,7 +98,6 @@ def test_winograds_gradients_equal_torchs(frames, taps):
 @pytest.mark.skipif(not integers_win(CPU, False), reason="oneDNN's int8 needs x86")
 @pytest.mark.parametrize(("stride", "low"), [(1, 0), (1, -1), (2, -1)])
 def test_int8_is_the_same_sum_in_integers_and_in_floats(stride, low, monkeypatch):
-    torch.manual_seed(0)
     x = torch.empty(2, 64, 4, 9, 9).uniform_(low, 4)
     kernel, bias, results = torch.randn(16, 64, 3, 3, 3), torch.randn(16), []
     for native in (True, False):

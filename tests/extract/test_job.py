@@ -1,20 +1,18 @@
 import os
 import shutil
 import signal
-import threading
-import time
 
 import kills
 import numpy as np
 import pytest
-import torch
 from distributed import LocalCluster
+from precision import cosines
 from synthetic import moving_square, write_video
 from torch.nn import Dropout, Flatten, Linear, Sequential
 
 import tbrnet
 from tbrnet import Extraction, Hardware, Reading
-from tbrnet.extract import job, sourcing
+from tbrnet.extract import job, remote, sourcing
 from tbrnet.extract.encoders import catalog
 from tbrnet.extract.encoders.base import seed_weights
 from tbrnet.extract.video.readers import Readers
@@ -28,11 +26,6 @@ def features(path, array="features"):
     store = Store(path)
     rows = [row for _, row in sorted(store.rows().items())]
     return store.read(array, rows)
-
-
-def centred_cosine(*stores):
-    flat = [torch.tensor(features(path)).float().flatten(0, 1) for path in stores]
-    return torch.cosine_similarity(*(x - x.mean(dim=0) for x in flat)).mean()
 
 
 @pytest.fixture
@@ -97,7 +90,7 @@ def test_int8_is_calibrated_once(videos, shared_out, tmp_path):
     (tmp_path / "up").rename(videos / "up")
     assert tbrnet.extract_features(videos, tmp_path / "s").added == 6
     assert Store(tmp_path / "s").header == header and len(header.calibrated_on) == 12
-    assert 0.98 < centred_cosine(tmp_path / "s", shared_out / "features.zarr") < 0.99999
+    assert 0.98 < cosines(tmp_path / "s", shared_out / "features.zarr").mean() < 0.99999
 
 
 def test_int8_calibrated_on_still_videos_keeps_room_for_motion(videos, shared_out, tmp_path):
@@ -106,7 +99,7 @@ def test_int8_calibrated_on_still_videos_keeps_room_for_motion(videos, shared_ou
     int8 = Extraction(precision="int8")
     tbrnet.extract_features(tmp_path / "still", tmp_path / "s", **TINY, extraction=int8)
     tbrnet.extract_features(videos, tmp_path / "s")
-    assert centred_cosine(tmp_path / "s", shared_out / "features.zarr") > 0.98
+    assert cosines(tmp_path / "s", shared_out / "features.zarr").mean() > 0.98
 
 
 def test_a_value_that_overflows_fails_its_video(shared_videos, tmp_path):
@@ -148,7 +141,9 @@ def test_random_kills_end_with_the_same_store(shared_videos, tmp_path):
     assert kills.survive(shared_videos, tmp_path, kills=3) == 3
 
 
-def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out, tmp_path):
+def test_a_cluster_that_loses_a_worker_writes_the_same(
+    shared_videos, shared_out, tmp_path, monkeypatch
+):
     local = {
         "host": "127.0.0.1",
         "dashboard_address": None,
@@ -157,27 +152,26 @@ def test_a_cluster_that_loses_a_worker_writes_the_same(shared_videos, shared_out
     with LocalCluster(
         n_workers=2, threads_per_worker=2, worker_dashboard_address="127.0.0.1:0", **local
     ) as cluster:
-        victim, killed = next(iter(cluster.workers.values())).pid, []
+        victims = [next(iter(cluster.workers.values())).pid]
 
-        def kill_midway():
-            deadline = time.monotonic() + 120
-            while len(list(tmp_path.glob("s/features/c.*"))) < 4 and time.monotonic() < deadline:
-                time.sleep(0.005)
-            killed.append(len(list(tmp_path.glob("s/features/c.*"))))
-            os.kill(victim, signal.SIGKILL)
+        def kill_midway(*arguments):
+            for number, result in enumerate(remote.extract_on(*arguments)):
+                if number == 3 and victims:  # some videos are under way, and some not yet sent
+                    os.kill(victims.pop(), signal.SIGKILL)
+                yield result
 
-        threading.Thread(target=kill_midway, daemon=True).start()
+        monkeypatch.setattr(job, "extract_on", kill_midway)
         address = cluster.scheduler_address
         tbrnet.extract_features(
             shared_videos, tmp_path / "s", **TINY, extraction=Extraction(scheduler=address)
         )
-        assert 4 <= killed[0] < 18
+        assert not victims
         with pytest.raises(tbrnet.OptionError, match="cuda:99 can't be used"):  # says the worker
-            remote = {
+            absent = {
                 "extraction": Extraction(scheduler=address),
                 "hardware": Hardware(device="cuda:99"),
             }
-            tbrnet.extract_features(shared_videos, tmp_path / "gpu", **TINY, **remote)
+            tbrnet.extract_features(shared_videos, tmp_path / "gpu", **TINY, **absent)
         assert Store(tmp_path / "gpu").videos
 
         class Typed(tbrnet.Encoder):  # a worker can't read this class's source

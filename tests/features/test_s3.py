@@ -15,10 +15,17 @@ from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import Writer
 
 
-@pytest.fixture
-def bucket(monkeypatch):
+@pytest.fixture(scope="module")
+def server():
+    """One for all tests, because s3fs keeps its clients, and their address, for the process."""
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     for name, value in {
@@ -33,9 +40,7 @@ def bucket(monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
     s3fs.S3FileSystem().mkdir("features")
     yield "s3://features"
-    s3fs.S3FileSystem().rm("features", recursive=True)  # moto keeps it for the whole process
-    server.stop()
-    s3fs.S3FileSystem.clear_instance_cache()
+    s3fs.S3FileSystem().rm("features", recursive=True)
 
 
 def test_every_command_takes_a_store_on_s3(cli, bucket, shared_videos, shared_out, tmp_path):

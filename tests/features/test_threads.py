@@ -24,7 +24,7 @@ def test_a_failed_write_stops_the_job():
     items = iter(range(1000))
     with pytest.raises(OSError, match="No space"):
         write_behind(write, items, 4)
-    assert next(items) <= 5
+    assert next(items) <= 8  # the batch that failed, and the one that waited for it
 
 
 def test_reading_ahead_asks_for_an_item_after_each_that_it_gives():
