@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-gpu
 
 # A strict editable install is what lets mypy find the package; it is redone for each new file.
 $(BIN)/tbrnet: pyproject.toml requirements.txt $(shell find decode extract features -name '*.py')
@@ -19,3 +19,6 @@ test: $(BIN)/tbrnet
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p tbrnet
 	$(BIN)/pytest
+
+test-gpu: $(BIN)/tbrnet
+	TBRNET_REQUIRE_GPU=1 $(BIN)/pytest -k cuda

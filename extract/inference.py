@@ -17,7 +17,7 @@ from tbrnet.extract.settings import VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
 from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.devices import map_on_cores
+from tbrnet.features.devices import Batcher, map_on_cores
 from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.store.writer import Extracted
 from tbrnet.features.threads import map_ahead
@@ -85,7 +85,9 @@ class Inference:
     ) -> None:
         self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
         self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
-        self.batch_segments = GPU_SEGMENTS if device.type == "cuda" else sampling.segments
+        self.batcher = Batcher(
+            GPU_SEGMENTS if device.type == "cuda" else sampling.segments, "segment"
+        )
         # On the default stream, a batch's copy would wait for the kernels of the one before.
         self.copying = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.network = sharing_copy(encoder).eval()
@@ -109,19 +111,9 @@ class Inference:
 
     def layers(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> Layers:
         """Encode cropped segments. The results are float32, on the CPU."""
-        parts: list[Layers] = []
-        done = 0
-        while done < len(rgb):
-            batch = slice(done, done + self.batch_segments)
-            try:
-                parts.append(self._forward(*self._send(rgb[batch], flow[batch])))
-                done = batch.stop
-            except torch.OutOfMemoryError:
-                if self.batch_segments == 1:
-                    raise UserError(
-                        f"One segment does not fit in {self.device}'s memory."
-                    ) from None
-                self.batch_segments //= 2
+        parts = self.batcher.map(
+            lambda batch: self._forward(*self._send(rgb[batch], flow[batch])), len(rgb)
+        )
         return {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
 
     def _send(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,13 @@
 """Choosing the device, and sharing out its cores."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import psutil
 import torch
 
-from tbrnet.features.errors import OptionError
+from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.threads import map_ahead
 
 T = TypeVar("T")
@@ -27,8 +28,30 @@ def pick_device(name: str) -> torch.device:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier stage has freed would count as taken
         return torch.cuda.mem_get_info(device)[0]
     return int(psutil.virtual_memory().available)
+
+
+@dataclass
+class Batcher:
+    """Cuts work into batches, and halves them when memory runs out. Threads may share one."""
+
+    size: int
+    item: str  # for the message
+
+    def map(self, function: Callable[[slice], R], count: int) -> list[R]:
+        results, done = [], 0
+        while done < count:
+            size = min(self.size, count - done)
+            try:
+                results.append(function(slice(done, done + size)))
+                done += size
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise UserError(f"One {self.item} does not fit in the GPU's memory.") from None
+                self.size = min(self.size, size // 2)
+        return results
 
 
 def use_one_core() -> None:

@@ -16,6 +16,18 @@ from tbrnet.cli import main
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+# Many tests ask for equal bits, which a GPU does not give. `make test-gpu` runs the `cuda` ones.
+WANTS_GPU = bool(os.environ.get("TBRNET_REQUIRE_GPU"))
+if not WANTS_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not WANTS_GPU:
+        pytest.skip("`make test-gpu` runs it")
+    return request.param
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

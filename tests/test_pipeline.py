@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from precision import cosines
 from synthetic import moving_square, write_video
 
 import tbrnet
@@ -18,6 +19,29 @@ def test_run_learns_motion_and_leaves_its_files(shared_out):
     assert all(float(row["top1"]) > 80 for row in rows)
     assert sum(int(rows[0][f"n_{part}"]) for part in ("train", "val", "test")) == 18
     assert "Confusion matrix" in (shared_out / "report.html").read_text()
+
+
+def test_every_stage_runs_on_the_device(shared_videos, tmp_path, device):
+    on = {"hardware": tbrnet.Hardware(device=device)}
+    split = {"protocol": tbrnet.Protocol(folds=3, split=1)}
+    encoder, store, run = (tmp_path / name for name in ("encoder", "store", "run"))
+    reading = tbrnet.Reading(segments=2)
+    training = tbrnet.EncoderTraining(preset="tiny", epochs=2)
+    tbrnet.train_encoder(shared_videos, encoder, reading=reading, training=training, **split, **on)
+    tbrnet.extract_features(shared_videos, store, encoder=encoder, **on)
+    cpu = tbrnet.Hardware(device="cpu")
+    tbrnet.extract_features(shared_videos, tmp_path / "cpu", encoder=encoder, hardware=cpu)
+    assert cosines(store, tmp_path / "cpu").min() > 0.999
+    tbrnet.train_decoder(
+        store,
+        run,
+        training=tbrnet.DecoderTraining(preset="tiny"),
+        running=tbrnet.Running(seeds=1, device=device),
+        **split,
+    )
+    row = tbrnet.read_csv(run / "predictions.csv")[0]
+    (answer,) = tbrnet.predict(run, shared_videos / row["video"], **on)
+    assert answer.scores[row["predicted"]] == pytest.approx(float(row["probability"]), abs=0.01)
 
 
 def test_a_bad_video_is_named_counted_and_sets_the_status(cli, videos, tmp_path):

@@ -28,7 +28,6 @@ from tbrnet.features.dataset.leaks import Exposure, own_exposure
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.dataset.plan import Looks, Plan, make_plan, unlabelled_plan
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import digest, local_path
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
@@ -55,7 +54,7 @@ def train_encoder(
     folder = local_path(folder)
     check_starts(folder, training)
     with ExitStack() as stack:
-        team = stack.enter_context(join(pick_device(hardware.device)))
+        team = stack.enter_context(join(hardware.device))
         team.share(lambda: check_destination(folder))
         readers = stack.enter_context(Readers.feeding(team.device, hardware.workers))
         listed = list_videos(videos)
@@ -110,7 +109,8 @@ class _Job:
         return RunSplit.of(plan, plan.splits[0], [source])
 
     def key(self, plan: Plan) -> str:
-        return digest([self.described(plan).key, self.settings])
+        """`accumulate` is left out, so that a training can go on in less memory."""
+        return digest([self.described(plan).key, self.settings | {"accumulate": 1}])
 
     def is_trained(self, plan: Plan) -> bool:
         return trained_key(self.folder) == self.key(plan)
@@ -170,7 +170,8 @@ class _Job:
         try:
             trainer.run(lambda latest: latest.save(self.folder))
         except DivergedError as error:
-            self._save_best(trainer, stopped="NaN")
+            # The others wait: torchrun kills the leader as soon as one of them has left.
+            self.team.share(lambda: self._save_best(trainer, stopped="NaN"))
             raise UserError(
                 f"{error}\nThe last good weights are kept in {self.folder}; "
                 "--overwrite replaces them."

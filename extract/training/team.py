@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError
 
 T = TypeVar("T")
@@ -57,14 +58,12 @@ class Team:
 
 
 @contextmanager
-def join(device: torch.device) -> Iterator[Team]:
+def join(device_name: str) -> Iterator[Team]:
     """Join the caller's process group, or the one that the environment describes."""
     is_ours = (
         "WORLD_SIZE" in os.environ and "RANK" in os.environ and not distributed.is_initialized()
     )
-    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    device = _own_device(device_name)
     if is_ours:
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE
@@ -77,11 +76,25 @@ def join(device: torch.device) -> Iterator[Team]:
     # while Python shuts down aborts the process.
     rank, size = distributed.get_rank(), distributed.get_world_size()
     team = Team(device, rank, size, distributed.new_group(timeout=PATIENCE))
+    # After an error the others may be inside a collective, and NCCL would wait for them here.
+    can_leave = distributed.get_backend(team.group) == "gloo"
     try:
         yield team
         team.wait_for_all()
+        can_leave = True
     finally:
-        distributed.destroy_process_group(team.group)
-        team.group = None
-        if is_ours:
-            distributed.destroy_process_group()
+        if can_leave:
+            distributed.destroy_process_group(team.group)
+            team.group = None
+            if is_ours:
+                distributed.destroy_process_group()
+
+
+def _own_device(name: str) -> torch.device:
+    """Under `torchrun` each process has a GPU of its own, and touches no other."""
+    wants_gpu = name.startswith("cuda") or (name == "auto" and torch.cuda.is_available())
+    if not wants_gpu or "LOCAL_RANK" not in os.environ:
+        return pick_device(name)
+    device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    torch.cuda.set_device(device)
+    return device

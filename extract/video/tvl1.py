@@ -13,11 +13,13 @@ from torch.nn import functional
 
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.flow import pack
+from tbrnet.features.devices import Batcher
 
 TAU, LAMBDA, THETA = 0.25, 0.15, 0.3
 SCALES, SCALE_STEP, SMALLEST_SIDE = 5, 0.8, 16
 WARPS, ITERATIONS, MEDIAN = 5, 30, 5
 CPU_PAIRS = 4  # at a time, to stay in the cache
+GPU_PAIRS = 256
 
 
 @torch.inference_mode()
@@ -74,8 +76,9 @@ def _refine(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
 def with_flow(clip: Clip, device: str) -> Clip:
     """Replace the grey pairs that a reader has left in `clip.flow` with their flow."""
     assert clip.pending is not None
-    greys = torch.from_numpy(clip.flow.view(np.uint8)).flatten(0, 1).to(device)
-    batches = greys.movedim(-1, 1).float().contiguous().split(CPU_PAIRS if device == "cpu" else 256)
-    fields = torch.cat([tvl1(batch) for batch in batches]).movedim(1, -1).contiguous().cpu().numpy()
+    greys = torch.from_numpy(clip.flow.view(np.uint8)).flatten(0, 1).movedim(-1, 1)
+    batcher = Batcher(CPU_PAIRS if device == "cpu" else GPU_PAIRS, "pair of frames")
+    flows = batcher.map(lambda b: tvl1(greys[b].to(device).float().contiguous()).cpu(), len(greys))
+    fields = torch.cat(flows).movedim(1, -1).contiguous().numpy()
     packed = [pack(field, scale) for field, scale in zip(fields, clip.pending.flat, strict=True)]
     return replace(clip, flow=np.reshape(packed, clip.flow.shape), pending=None)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -14,9 +12,6 @@ from tbrnet.extract.fast.int8 import Int8Conv, integers_win, rounded
 from tbrnet.extract.fast.winograd import WinogradConv, WinogradFunction
 from tbrnet.extract.inference import CPU, Inference, as_input, blank_segment
 from tbrnet.extract.settings import CONNECTIONS, Variant
-
-has_gpu = torch.cuda.is_available() or os.environ.get("TBRNET_REQUIRE_GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not has_gpu, reason="no GPU"))]
 
 
 def error(ours, theirs):
@@ -52,7 +47,6 @@ def compare(encoder, segments=4, device="cpu", **settings):
     return max(error(fast[name], plain[name]) for name in plain), inference
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_full_size_fast_path_equals_the_model(device):
     worst, inference = compare(catalog.build("random", Variant()), 1, device)
     assert worst < 1e-4
@@ -70,14 +64,12 @@ def test_every_variant_equals_the_model(variant):
     assert compare(unsettled(ResC3D(config)))[0] < 1e-4
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("version", "depths", "units"), [(1, "18", "all"), (2, "50", "second")])
 def test_stinp_equals_the_model(device, version, depths, units):
     config = StinpConfig(version=version, depths=depths, units=units, size=40)
     assert compare(unsettled(Stinp(config)), device=device)[0] < 1e-4
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])
 def test_half_precisions_stay_close(device, precision, bound):
     assert (
@@ -129,4 +121,4 @@ def test_a_batch_shrinks_when_memory_runs_out(monkeypatch):
 
     monkeypatch.setattr(Inference, "_forward", limited)
     worst, inference = compare(encoder, 8)
-    assert worst < 1e-4 and inference.batch_segments == 3
+    assert worst < 1e-4 and inference.batcher.size == 2

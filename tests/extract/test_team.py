@@ -9,7 +9,7 @@ def refuse():
     raise tbrnet.LeakError("seen before")
 
 try:
-    with join(torch.device("cpu")) as team:
+    with join("cpu") as team:
         team.share(refuse)
 except tbrnet.LeakError as error:
     status = 3 if str(error) == "seen before" else 4
@@ -35,7 +35,7 @@ class LetGo:
 
 late = LetGo()
 atexit.register(hold_the_lock)
-with join(torch.device("cpu")) as team:
+with join("cpu") as team:
     assert team.gather(team.rank) == [0, 1]
     cores = sorted(os.sched_getaffinity(0))
     for thread in pathlib.Path("/proc/self/task").iterdir():

@@ -76,9 +76,12 @@ def test_a_killed_training_resumes_to_the_same_weights(
         train(shared_videos, tmp_path, epochs=3)
     saves = []
     monkeypatch.setattr(Checkpoint, "save", lambda *_: saves.append(1))
+    smaller = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-smaller"))
     train(shared_videos, tmp_path)
     assert len(saves) == 1
     torch.testing.assert_close(weights(tmp_path), weights(trained), rtol=0, atol=0)
+    train(shared_videos, smaller, accumulate=2)  # as advised when memory runs out
+    assert len(saves) == 2
 
 
 def test_the_cache_changes_no_result_and_keeps_its_limit(trained, shared_videos, tmp_path):
@@ -117,6 +120,28 @@ def test_two_processes_and_accumulation_equal_one(trained, shared_videos, tmp_pa
         for folder in (trained, tmp_path / "one", tmp_path / "two", tmp_path / "pieces")
     )
     assert all((other - one).norm() < 0.02 * (one - start).norm() for other in others)
+
+
+DIVERGING = """
+import pathlib, time
+from tbrnet.extract.encoders import saved
+videos, folder = arguments
+save = saved.save
+saved.save = lambda *arguments: (time.sleep(1), save(*arguments))
+try:
+    training = tbrnet.EncoderTraining(preset="tiny", draws=2, learning_rate=1e12)
+    tbrnet.train_encoder(videos, folder, training=training, reading=tbrnet.Reading(segments=2))
+except tbrnet.UserError:
+    saved.manifest_of(pathlib.Path(folder))
+else:
+    sys.exit("it did not diverge")
+"""
+
+
+def test_after_a_nan_no_process_leaves_before_the_weights_are_kept(
+    shared_videos, tmp_path, two_ranks
+):
+    assert two_ranks(DIVERGING, shared_videos, tmp_path / "encoder") == [0, 0]
 
 
 def test_frozen_stages_stay_as_they_were(trained, shared_videos, tmp_path):
