@@ -1,4 +1,4 @@
-"""A tree of tiny made-up videos with the names in the official lists, to rehearse docs/paper.md.
+"""A tree of tiny made-up videos with the names in the official lists, to rehearse docs/papers.md.
 
 python benchmarks/official_lists.py UCF_LISTS HMDB_LISTS OUT
 """

@@ -51,6 +51,7 @@ def test_a_bad_video_is_named_counted_and_sets_the_status(cli, videos, tmp_path)
         assert "up/notes.mp4: it is not a video" in result.stderr
         assert "failed videos" in result.stdout
     assert tbrnet.inspect(tmp_path / "out/features.zarr")["done"] == 18
+    assert list(tbrnet.Run(tmp_path / "out/run").failed) == ["up/notes.mp4"]
 
 
 def test_classes_are_checked_before_any_extraction(cli, videos, tmp_path):

@@ -19,6 +19,7 @@ def test_the_stages_meet_only_in_the_pipeline(package):
     assert files
     for file in files:
         pattern = rf"^\s*(from|import) (tbrnet\.({FORBIDDEN[package]}|pipeline|cli)\b|\.)"
+        pattern += r"|^\s*(import tbrnet$|from tbrnet import (?!__version__$))"
         assert not re.search(pattern, file.read_text(), re.MULTILINE), file
 
 

@@ -189,6 +189,11 @@ class Run:
         if not (manifest or self.manifest.finished):
             raise UserError(f"{folder} is not finished. Repeat the command that began it.")
 
+    @property
+    def failed(self) -> dict[str, str]:
+        """The cause, for each video that could not be read."""
+        return self.manifest.failed
+
     def cell(self, row: Row, split: RunSplit, seed: int) -> Cell:
         arrays, facts = read_arrays(cell_path(self.folder, row.key(split, seed)), "test.")
         return Cell(scores=arrays["scores"], attention=arrays.get("attention"), **facts)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from safetensors.numpy import save
 
-import tbrnet
+from tbrnet import __version__
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import locked, refuse_foreign, replacing, write_manifest, write_text
 from tbrnet.features.runs.run import CELLS, THUMBNAILS, Arrays, Cell, Manifest, Run, cell_path
@@ -44,7 +44,7 @@ class RunWriter:
         check_destination(folder)
         with locked(folder, folder):
             libraries = {name: version(name) for name in ("torch", "av", "zarr", "numpy")}
-            versions = {"tbrnet": tbrnet.__version__, "python": platform.python_version()}
+            versions = {"tbrnet": __version__, "python": platform.python_version()}
             writer = cls(folder, replace(manifest, versions=versions | libraries))
             old = Manifest.read(folder) if (folder / "run.json").exists() else None
             if old and not overwrite:

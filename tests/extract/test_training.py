@@ -84,7 +84,10 @@ def test_a_killed_training_resumes_to_the_same_weights(
     assert len(saves) == 2
 
 
-def test_the_cache_changes_no_result_and_keeps_its_limit(trained, shared_videos, tmp_path):
+def test_the_cache_changes_no_result_and_keeps_its_limit(
+    trained, shared_videos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tbrnet.extract.training.cache.SPARE_BYTES", 0)  # the disk may be small
     train(shared_videos, tmp_path / "e", cache=tmp_path, cache_limit=0.001)
     assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("clip-*")) <= 1e6
     torch.testing.assert_close(weights(tmp_path / "e"), weights(trained), rtol=0, atol=0)
