@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tbrnet.extract.encoders.base import Encoder, Layers, TwoStream
 from tbrnet.extract.fast.derive import Folded, sharing_copy
+from tbrnet.extract.fast.int8 import Calibration
 from tbrnet.extract.settings import VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
@@ -81,7 +82,7 @@ class Inference:
         precision: str = "float32",
         all_layers: bool = False,
         views: int = 0,
-        calibration: Sequence[Sequence[float]] = (),
+        calibration: Sequence[list[Any]] = (),
     ) -> None:
         self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
         self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
@@ -93,10 +94,8 @@ class Inference:
         self.network = sharing_copy(encoder).eval()
         self.network.accelerate(precision, device, all_layers)
         self.network.to(device)
-        for folded, (low, high) in zip(
-            quantisable(self.network), calibration, strict=bool(calibration)
-        ):
-            folded.input_range = low, high
+        for folded, seen in zip(quantisable(self.network), calibration, strict=bool(calibration)):
+            folded.calibration = Calibration.from_json(seen)
         for layer in self.network.modules() if self.half else ():
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
                 layer.to(self.half)  # once, where autocast would at every call

@@ -10,7 +10,7 @@ from tbrnet.extract.encoders.base import Layers
 from tbrnet.extract.encoders.layers import Conv, ConvNorm, Strength
 from tbrnet.extract.fast import winograd
 from tbrnet.extract.fast.direct import DirectConv, FramePool, PairPool
-from tbrnet.extract.fast.int8 import Int8Conv, Range, integers_win
+from tbrnet.extract.fast.int8 import Calibration, Int8Conv, integers_win
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -33,7 +33,8 @@ class Folded(nn.Module):
         self.kernel, self.bias, self.stride = kernel.detach(), bias, stride
         self.is_half = False
         self.can_quantise = kernel.shape[1] >= INT8_CHANNELS
-        self.input_range: Range | None = None  # given, it runs in int8
+        self.largest_weights = self.kernel.abs().amax(dim=(0, 2, 3, 4))  # on each input channel
+        self.calibration: Calibration | None = None  # given, it runs in int8
         self.chosen: nn.Module | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,15 +50,15 @@ class Folded(nn.Module):
             kernel = kernel[:, :, 1:2]  # the outer taps are zero, or see only padding
         has_winograd = not self.is_half and winograd.suits(kernel, self.stride, x)
 
-        def in_floats(weights: Tensor) -> nn.Module:
+        def in_floats(weights: Tensor, bias: Tensor) -> nn.Module:
             if has_winograd:
-                return winograd.WinogradConv(weights, self.bias, x)
-            return DirectConv(weights, self.bias, self.stride)
+                return winograd.WinogradConv(weights, bias, x)
+            return DirectConv(weights, bias, self.stride)
 
-        if self.input_range is None:
-            return in_floats(kernel)
+        if self.calibration is None:
+            return in_floats(kernel, self.bias)
         fallback = None if integers_win(x.device, has_winograd) else in_floats
-        return Int8Conv(kernel, self.bias, self.stride, self.input_range, fallback)
+        return Int8Conv(kernel, self.bias, self.stride, self.calibration, fallback)
 
 
 def fold_shortcut(layer: nn.Module, shortcut: nn.Module) -> Folded:

@@ -1,8 +1,12 @@
-"""A convolution in 8-bit integers: one range for its input, and a scale for each kernel."""
+"""A convolution in 8-bit integers: a step for each input channel, and one for each kernel."""
 
+import base64
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +16,25 @@ WEIGHT_LEVELS = 63
 INPUT_LEVELS = 255
 ALIKE = (0.97, 0.8, 0.8)  # the correlation of neighbouring inputs, in time, height and width
 
-Range = tuple[float, float]
+
+@dataclass(frozen=True)
+class Calibration:
+    """A convolution's input, as it is once each channel has been divided by its scale."""
+
+    low: float
+    high: float
+    scales: Tensor  # (channel,), at most 1
+    means: Tensor  # (channel,), in units of `high - low`
+
+    def to_json(self) -> list[Any]:
+        halves = torch.stack([self.scales, self.means]).cpu().numpy().astype("<f2")
+        return [self.low, self.high, base64.b64encode(halves.tobytes()).decode()]
+
+    @classmethod
+    def from_json(cls, content: list[Any]) -> Self:
+        low, high, text = content
+        halves = np.frombuffer(base64.b64decode(text), "<f2").reshape(2, -1)
+        return cls(low, high, *torch.from_numpy(halves.astype(np.float32)))
 
 
 def rounded(kernel: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,15 +66,22 @@ class Int8Conv(nn.Module):
         kernel: Tensor,
         bias: Tensor,
         stride: int,
-        span: Range,
-        in_floats: Callable[[Tensor], nn.Module] | None,
+        seen: Calibration,
+        in_floats: Callable[[Tensor, Tensor], nn.Module] | None,
     ) -> None:
         super().__init__()
-        low, high = min(span[0], 0.0), max(span[1], 1e-6)
-        self.step = (high - low) / INPUT_LEVELS
-        self.zero = round(-low / self.step)
+        self.step = (seen.high - seen.low) / INPUT_LEVELS
+        self.zero = round(-seen.low / self.step)
+        scales = seen.scales.view(-1, 1, 1, 1)
+        self.to_levels = nn.Buffer(1 / (self.step * scales))
+        kernel = kernel * scales
         levels, steps = rounded(kernel)
-        self.floats = in_floats and in_floats(levels * (steps * self.step).view(-1, 1, 1, 1, 1))
+        # After a ReLU the inputs' mean is not 0, so what rounding loses would shift every output.
+        lost = kernel.sum(dim=(2, 3, 4)) - levels.sum(dim=(2, 3, 4)) * steps[:, None]
+        bias = bias + lost @ seen.means * (seen.high - seen.low)
+        self.floats = in_floats and in_floats(
+            levels * (steps * self.step).view(-1, 1, 1, 1, 1), bias
+        )
         if self.floats is None:
             padding = [side // 2 for side in kernel.shape[2:]]
             self.geometry = [1, stride, stride], padding, [1, 1, 1], 1
@@ -62,7 +91,7 @@ class Int8Conv(nn.Module):
             self.weights = packed, steps, torch.zeros(len(steps), dtype=torch.int64), bias
 
     def forward(self, x: Tensor) -> Tensor:
-        levels = (x * (1 / self.step)).round_().clamp_(-self.zero, INPUT_LEVELS - self.zero)
+        levels = (x * self.to_levels).round_().clamp_(-self.zero, INPUT_LEVELS - self.zero)
         out: Tensor = (self.floats or self._in_integers)(levels)
         return out
 

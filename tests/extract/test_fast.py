@@ -3,12 +3,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tbrnet.extract.calibration import summed_up
 from tbrnet.extract.encoders import catalog
 from tbrnet.extract.encoders.base import seed_weights
 from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
 from tbrnet.extract.fast import derive
-from tbrnet.extract.fast.int8 import Int8Conv, integers_win, rounded
+from tbrnet.extract.fast.int8 import Calibration, Int8Conv, integers_win, rounded
 from tbrnet.extract.fast.winograd import WinogradConv, WinogradFunction
 from tbrnet.extract.inference import CPU, Inference, as_input, blank_segment
 from tbrnet.extract.settings import CONNECTIONS, Variant
@@ -92,15 +93,29 @@ def test_winograds_gradients_equal_torchs(frames, taps):
 def test_int8_is_the_same_sum_in_integers_and_in_floats(stride, low, monkeypatch):
     x = torch.empty(2, 64, 4, 9, 9).uniform_(low, 4)
     kernel, bias, results = torch.randn(16, 64, 3, 3, 3), torch.randn(16), []
+    scales = torch.linspace(0.5, 1, 64)
     for native in (True, False):
         monkeypatch.setattr(derive, "integers_win", lambda *_, native=native: native)
         layer = derive.Folded(kernel, bias, stride)
-        layer.input_range = low, 4
+        layer.calibration = Calibration(2 * low, 8, scales, (low + 4) / 2 / scales / (8 - 2 * low))
         results.append(layer(x))
         assert isinstance(layer.chosen, Int8Conv) and (layer.chosen.floats is None) == native
     assert error(*results) < 1e-5
     exact = functional.conv3d(x, kernel, bias, (1, stride, stride), 1)
     assert 1e-4 < error(results[0], exact) < 0.03
+
+
+@pytest.mark.parametrize("loud", [1, 300])
+def test_int8_keeps_small_changes_on_a_large_mean_beside_a_loud_channel(loud):
+    """As in a pretrained ResNet, whose pooled features differ little between videos."""
+    loudness = torch.ones(256, 1, 1, 1).index_fill_(0, torch.tensor([0]), loud)
+    x = (1 + 0.02 * torch.randn(24, 256, 1, 1, 1) + 0.1 * torch.rand(24, 256, 1, 8, 8)) * loudness
+    kernel = torch.randn(64, 256, 1, 1, 1) / loudness
+    layer, flat = derive.Folded(kernel, torch.zeros(64)), x.flatten(2)
+    seen = torch.stack([-flat.amin(dim=2), flat.amax(dim=2), flat.mean(dim=2)], dim=1)
+    layer.calibration = Calibration.from_json(summed_up(seen, layer.largest_weights).to_json())
+    ours, exact = (y.mean(dim=(2, 3, 4)) for y in (layer(x), functional.conv3d(x, kernel)))
+    assert (ours - exact).norm() < 0.15 * (exact - exact.mean(dim=0)).norm()
 
 
 def test_rounding_keeps_the_sum_of_taps_that_are_each_below_half_a_step():
