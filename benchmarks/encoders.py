@@ -14,9 +14,11 @@ import tbrnet
 
 ENCODERS = (
     "dinov2",
+    "hf:facebook/vjepa2-vitl-fpc64-256 --segments 1",
     "res-c3d",
     "stinp-1 --segments 3",
     "timm:resnet50.a1_in1k",
+    "random",
     "tiny",
 )
 COLUMNS = ("encoder", "ucf10", "its probe", "Weizmann", "its probe", "s a video", "GiB")

@@ -27,7 +27,7 @@ QUIETEST = 1 / 32  # of the loudest channel: one that is silent here may not be 
 def calibrate(
     exact: Inference, videos: Sequence[Video], readers: Readers
 ) -> tuple[list[list[Any]], list[str]]:
-    """Return a calibration for each of `exact`'s convolutions, and the hashes of the videos used."""
+    """Return the calibration of each of `exact`'s convolutions, and the videos' hashes."""
     layers, sampling = quantisable(exact.network), replace(exact.sampling, segments=1)
     if not layers:
         raise OptionError("--precision int8 is for Res-C3D and STINP. Try bfloat16.")
