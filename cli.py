@@ -197,7 +197,7 @@ def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> No
     )
     if os.environ.get("RANK", "0") == "0":
         show(trained)
-        finish(trained.manifest.failed)
+        finish(trained.failed)
 
 
 @main.command()

@@ -7,11 +7,15 @@ import torch
 from tbrnet.features.store.store import Store
 
 
-def centred(location):
+def features(location, array="features"):
+    """Return an array's rows in the order of their videos' names."""
     store = Store(location)
-    rows = [row for _, row in sorted(store.rows().items())]
-    features = torch.tensor(store.read("features", rows)).float().flatten(0, 1)
-    return features - features.mean(dim=0)
+    return store.read(array, [row for _, row in sorted(store.rows().items())])
+
+
+def centred(location):
+    segments = torch.tensor(features(location)).float().flatten(0, 1)
+    return segments - segments.mean(dim=0)
 
 
 def cosines(exact, other):

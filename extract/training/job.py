@@ -167,11 +167,15 @@ class _Job:
         state = self.team.share(lambda: checkpoint.load(self.folder, key) or first_state())
         trainer = Trainer(learner, data, self.team, state)
         del state  # a second copy of the weights
+
+        def save_best(stopped: str | None) -> None:
+            # The others wait: torchrun kills the leader as soon as one of them has left.
+            self.team.share(lambda: self._save_best(trainer, stopped))
+
         try:
             trainer.run(lambda latest: latest.save(self.folder))
         except DivergedError as error:
-            # The others wait: torchrun kills the leader as soon as one of them has left.
-            self.team.share(lambda: self._save_best(trainer, stopped="NaN"))
+            save_best(stopped="NaN")
             raise UserError(
                 f"{error}\nThe last good weights are kept in {self.folder}; "
                 "--overwrite replaces them."
@@ -181,12 +185,10 @@ class _Job:
                 f"A batch does not fit in {self.team.device}'s memory. Give --accumulate "
                 f"{2 * self.recipe.accumulate}, which takes the same steps in smaller pieces."
             ) from None
-        self._save_best(trainer, stopped=None)
+        save_best(stopped=None)
         return trainer
 
     def _save_best(self, trainer: Trainer, stopped: str | None) -> None:
-        if not self.team.leads:
-            return
         state, plan = trainer.state, trainer.data.plan
         trainer.learner.load_state_dict(state.best, strict=False)
         trainer.learner.cpu().eval()

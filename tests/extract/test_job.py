@@ -6,7 +6,7 @@ import kills
 import numpy as np
 import pytest
 from distributed import LocalCluster
-from precision import cosines
+from precision import cosines, features
 from synthetic import moving_square, write_video
 from torch.nn import Dropout, Flatten, Linear, Sequential
 
@@ -20,12 +20,6 @@ from tbrnet.features.dataset import identity
 from tbrnet.features.store.store import Store
 
 TINY = {"encoder": "tiny", "reading": Reading(segments=4)}
-
-
-def features(path, array="features"):
-    store = Store(path)
-    rows = [row for _, row in sorted(store.rows().items())]
-    return store.read(array, rows)
 
 
 @pytest.fixture
