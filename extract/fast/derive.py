@@ -33,9 +33,15 @@ class Folded(nn.Module):
         self.kernel, self.bias, self.stride = kernel.detach(), bias, stride
         self.is_half = False
         self.can_quantise = kernel.shape[1] >= INT8_CHANNELS
-        self.largest_weights = self.kernel.abs().amax(dim=(0, 2, 3, 4))  # on each input channel
+        self.largest_weights = torch.empty(0)  # on each input channel, to calibrate int8
         self.calibration: Calibration | None = None  # given, it runs in int8
         self.chosen: nn.Module | None = None
+
+    def set_precision(self, precision: str) -> None:
+        """Call before the first input, which frees the kernel."""
+        self.is_half = precision in ("bfloat16", "float16")
+        if precision == "int8":
+            self.largest_weights = self.kernel.abs().amax(dim=(0, 2, 3, 4))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.chosen is None:
@@ -91,7 +97,7 @@ def fast_layers(network: nn.Module, precision: str, device: torch.device) -> Non
         else:
             fast_layers(layer, precision, device)
         if isinstance(layer, Folded):
-            layer.is_half = precision in ("bfloat16", "float16")
+            layer.set_precision(precision)
         setattr(network, name, layer)
 
 

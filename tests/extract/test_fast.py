@@ -112,6 +112,7 @@ def test_int8_keeps_small_changes_on_a_large_mean_beside_a_loud_channel(loud):
     x = (1 + 0.02 * torch.randn(24, 256, 1, 1, 1) + 0.1 * torch.rand(24, 256, 1, 8, 8)) * loudness
     kernel = torch.randn(64, 256, 1, 1, 1) / loudness
     layer, flat = derive.Folded(kernel, torch.zeros(64)), x.flatten(2)
+    layer.set_precision("int8")
     seen = torch.stack([-flat.amin(dim=2), flat.amax(dim=2), flat.mean(dim=2)], dim=1)
     layer.calibration = Calibration.from_json(summed_up(seen, layer.largest_weights).to_json())
     ours, exact = (y.mean(dim=(2, 3, 4)) for y in (layer(x), functional.conv3d(x, kernel)))
