@@ -1,11 +1,16 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu
 
+$(BIN)/python$(VERSION):
+	@$(PYTHON) -c 'import sys; sys.exit(not sys.version.startswith("$(VERSION)."))' 2>/dev/null || \
+		{ echo "tbrnet needs Python $(VERSION): install it (uv python install $(VERSION)), or give make PYTHON=/path/to/it." >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
 # A strict editable install is what lets mypy find the package; it is redone for each new file.
-$(BIN)/tbrnet: pyproject.toml requirements.txt $(shell find decode extract features -name '*.py')
-	test -d .venv || $(PYTHON) -m venv .venv
+$(BIN)/tbrnet: $(BIN)/python$(VERSION) pyproject.toml requirements.txt $(shell find decode extract features -name '*.py')
 	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
 	touch $@
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 
@@ -35,7 +35,6 @@ from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.options import Option, Settings, flag
 from tbrnet.features.settings import IMPORT_SEGMENTS, Protocol
 
-S = TypeVar("S", bound=Settings)
 Command = Callable[..., None]
 
 # In `run`, the decoder keeps these names, and the encoder's are --encoder-epochs and so on.
@@ -92,7 +91,7 @@ def options(
     return decorate
 
 
-def take(group: type[S], given: dict[str, Any], names: Mapping[str, str] = {}) -> S:
+def take[S: Settings](group: type[S], given: dict[str, Any], names: Mapping[str, str] = {}) -> S:
     return group(**{f.name: given[names.get(f.name, f.name)] for f in fields(group)})
 
 
@@ -109,12 +108,12 @@ def finish(failed: Mapping[str, str]) -> None:
     sys.exit(1 if failed else 0)
 
 
-def show(run: "tbrnet.Run") -> None:
+def show(run: tbrnet.Run) -> None:
     click.echo(tbrnet.summarise([run], run.folder))
     click.echo(f"The run is in {run.folder}. For its page: tbrnet report RUN")
 
 
-def show_filled(filled: "tbrnet.Filled") -> None:
+def show_filled(filled: tbrnet.Filled) -> None:
     click.echo(
         f"{filled.store}: {filled.added:,} videos added, {filled.kept:,} kept, "
         f"{len(filled.failed):,} failed."

@@ -143,7 +143,7 @@ class Inputs:
             for block in store.blocks(name, done):
                 held[block] = store.read(name, block)
             self.held[number, name] = held
-        return self.held[number, name][rows]
+        return np.asarray(self.held[number, name][rows])
 
 
 def _merged(video: Video, twin: Video) -> Video:

@@ -3,12 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from tbrnet.features.errors import UserError
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 600  # a batch system may take a while to start the first
@@ -32,7 +29,7 @@ def connect(address: str) -> Iterator[Any]:
         yield client
 
 
-def spread(
+def spread[R, T](
     client: Any, function: Callable[..., R], items: Iterable[T], *shared: object
 ) -> Iterator[tuple[T, R]]:
     """Yield each item with `function(item, *shared)` as it ends, a few ahead for each thread.
@@ -65,5 +62,5 @@ def spread(
         top_up()
 
 
-def _same(value: T) -> T:
+def _same[T](value: T) -> T:
     return value

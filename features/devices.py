@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import psutil
 import torch
 
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.threads import map_ahead
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def pick_device(name: str) -> torch.device:
@@ -40,7 +36,7 @@ class Batcher:
     size: int
     item: str  # for the message
 
-    def map(self, function: Callable[[slice], R], count: int) -> list[R]:
+    def map[R](self, function: Callable[[slice], R], count: int) -> list[R]:
         results, done = [], 0
         while done < count:
             size = min(self.size, count - done)
@@ -60,7 +56,7 @@ def use_one_core() -> None:
     torch.set_num_threads(1)
 
 
-def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_on_cores[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Give each item one core. No core waits for another, and no bit depends on their number."""
     cores = torch.get_num_threads()
     try:

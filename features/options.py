@@ -5,11 +5,9 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from tbrnet.features.errors import OptionError
-
-T = TypeVar("T")
 
 ACCEPTED: dict[Any, Any] = {int: Integral, float: Real, Path: PathLike}
 KINDS: dict[Any, str] = {
@@ -30,7 +28,7 @@ class Option:
     metavar: str | None = None
 
 
-def option(default: T, help: str, **details: Any) -> T:
+def option[T](default: T, help: str, **details: Any) -> T:
     """Declare a field of a `Settings` class. `details` are those of `Option`."""
     return field(default=default, metadata={"option": Option(help=help, **details)})
 

@@ -28,7 +28,7 @@ def code_digest(definition: Any) -> str | None:
     """Return a hash of a user's class or function, or None for one typed at a prompt."""
     try:
         return digest(inspect.getsource(definition))
-    except (OSError, TypeError):
+    except OSError, TypeError:
         return None
 
 

@@ -3,16 +3,13 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import TypeVar
 
 from tqdm import tqdm
-
-T = TypeVar("T")
 
 log = logging.getLogger("tbrnet")
 
 
-def progress(
+def progress[T](
     items: Iterable[T], what: str, total: int | None = None, size: Callable[[T], int] = lambda _: 1
 ) -> Iterator[T]:
     """Yield `items` under a bar, which appears once the work has taken two seconds."""

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def map_ahead(
+def map_ahead[T, R](
     function: Callable[[T], R],
     items: Iterable[T],
     threads: int,
@@ -29,7 +25,7 @@ def map_ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def write_behind(write: Callable[[list[T]], None], items: Iterable[T], most: int) -> None:
+def write_behind[T](write: Callable[[list[T]], None], items: Iterable[T], most: int) -> None:
     """Pass each item to `write` in another thread. Those that arrive meanwhile go in one call."""
     waiting: list[T] = []
     with ThreadPoolExecutor(1) as pool:

@@ -122,7 +122,7 @@ def grid(lines: Sequence[Line]) -> list[list[str]]:
 def as_text(cells: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=False)]).rstrip()
         for name, *rest in cells
     )
 

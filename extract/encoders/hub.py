@@ -41,7 +41,7 @@ def text_of(model: str, file: str) -> str:
     try:
         path = Path(model, file) if Path(model).is_dir() else Path(hf_hub_download(model, file))
         return path.read_text(encoding="utf-8", errors="replace")
-    except (EntryNotFoundError, RepositoryNotFoundError, HFValidationError, FileNotFoundError):
+    except EntryNotFoundError, RepositoryNotFoundError, HFValidationError, FileNotFoundError:
         return ""
 
 

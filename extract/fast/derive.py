@@ -1,7 +1,6 @@
 """Deriving an encoder's inference form from its own layers."""
 
 import copy
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,10 @@ from tbrnet.extract.fast import winograd
 from tbrnet.extract.fast.direct import DirectConv, FramePool, PairPool
 from tbrnet.extract.fast.int8 import Calibration, Int8Conv, integers_win
 
-M = TypeVar("M", bound=nn.Module)
-
 INT8_CHANNELS = 8  # a first layer has fewer: it gains nothing, and is the most sensitive
 
 
-def sharing_copy(network: M) -> M:
+def sharing_copy[M: nn.Module](network: M) -> M:
     """Copy the structure but not the weights' memory, so that layers can be swapped or moved."""
     shared: dict[int, object] = {
         id(p): nn.Parameter(p.detach(), requires_grad=False) for p in network.parameters()

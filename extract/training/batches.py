@@ -31,7 +31,7 @@ def training_draws(videos: Indices, segments: int, recipe: Recipe, epoch: int) -
     turns = np.random.default_rng(recipe.seed).random((len(videos), segments)).argsort()
     random = np.random.default_rng([recipe.seed, epoch + 1])
     order = random.permutation(len(videos) * recipe.draws)
-    order = np.resize(order, (-(-len(order) // recipe.batch_size), recipe.batch_size))
+    batches = np.resize(order, (-(-len(order) // recipe.batch_size), recipe.batch_size))
 
     def draw(number: int) -> Draw:
         index, turn = divmod(number, recipe.draws)
@@ -41,7 +41,7 @@ def training_draws(videos: Indices, segments: int, recipe: Recipe, epoch: int) -
             int(videos[index]), segment, Crop(x, y, flip < recipe.flip), 1 - zoom * recipe.zoom
         )
 
-    return [[draw(number) for number in batch] for batch in order.tolist()]
+    return [[draw(number) for number in batch] for batch in batches.tolist()]
 
 
 def even_draws(videos: Indices, segments: int, count: int) -> list[Draw]:

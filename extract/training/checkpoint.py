@@ -40,7 +40,7 @@ def facts_in(folder: Path) -> dict[str, Any] | None:
     try:
         with safe_open(folder / FILE, "pt") as file:
             return dict(json.loads(file.metadata()["facts"]))
-    except (SafetensorError, ValueError, KeyError, TypeError):
+    except SafetensorError, ValueError, KeyError, TypeError:
         raise UserError(f"{folder / FILE} is damaged. Remove it to train from the start.") from None
 
 

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
 
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(hours=24)  # the others wait while the leader decodes every video
 
@@ -30,7 +28,7 @@ class Team:
         """The leader alone writes the encoder's folder."""
         return self.rank == 0
 
-    def share(self, work: Callable[[], T]) -> T:
+    def share[T](self, work: Callable[[], T]) -> T:
         """Do `work` in the leader, and give its result, or its refusal, to all."""
         if self.size == 1:
             return work()
@@ -46,7 +44,7 @@ class Team:
         result: T = box[0]
         return result
 
-    def gather(self, own: T) -> list[T]:
+    def gather[T](self, own: T) -> list[T]:
         box: list[Any] = [own] * self.size
         if self.size > 1:
             distributed.all_gather_object(box, own, self.group)

@@ -1,6 +1,7 @@
 """Frames from a video file, through PyAV."""
 
 import itertools
+import struct
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -54,7 +55,7 @@ class VideoFile:
         with self.path.open("rb") as file:
             try:
                 container = av.open(file, "r", options=OPTIONS)
-            except (av.FFmpegError, OSError):
+            except av.FFmpegError, OSError:
                 raise VideoError("it is not a video, or its header is damaged") from None
             with container:
                 cover = av.stream.Disposition.attached_pic
@@ -113,7 +114,7 @@ class VideoFile:
         if self.can_seek and (count > DECODE_WHOLE_FRAMES or wanted[-1] - wanted[0] < count / 2):
             try:
                 return self._seek(wanted)
-            except (LookupError, VideoError):  # decoding from the start tells whose fault it is
+            except LookupError, VideoError:  # decoding from the start tells whose fault it is
                 self.can_seek = False
         return self._decode_in_order(set(wanted))
 
@@ -184,7 +185,7 @@ class VideoFile:
         """Scale a frame, then turn it as its display matrix says."""
         check_resolution(frame.width, frame.height)
         matrix = frame.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
         order = -1 if abs(b) > abs(a) else 1  # on its side
         shown_width, shown_height = (frame.width * self.pixel_aspect, frame.height)[::order]
         view = window(shown_width, shown_height, self.sampling.size, self.sampling)

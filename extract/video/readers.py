@@ -70,7 +70,7 @@ class Reader:
                     answer = pickle.load(process.stdout)
                 finally:
                     watchdog.cancel()
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except EOFError, OSError, ValueError, pickle.UnpicklingError:
             self.close()
             if time.monotonic() - heard >= STALL_SECONDS:
                 return VideoError(f"the reader hung on it for {STALL_SECONDS:g} s")
@@ -97,7 +97,7 @@ class Readers:
             self.idle.put(reader)
 
     @classmethod
-    def feeding(cls, device: "torch.device", workers: int | None) -> Self:
+    def feeding(cls, device: torch.device, workers: int | None) -> Self:
         """Beside a GPU, reading sets the pace. On a CPU a reader feeds two encoding cores."""
         import torch
 

@@ -18,7 +18,7 @@ class Choice:
     pairs: NDArray[np.intp]  # (segment, flow, 2): the two frames of each flow field
     bounds: NDArray[np.float64]  # (segment, 2): seconds
 
-    def only(self, segment: int) -> "Choice":
+    def only(self, segment: int) -> Choice:
         return Choice(**{name: array[[segment]] for name, array in vars(self).items()})
 
 

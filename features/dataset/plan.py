@@ -135,7 +135,7 @@ def _labelled(
 
 def _full_set(classes: list[str], keys: list[set[str]], listed: dict[int, Parts]) -> str:
     for name in PUBLIC_NAMES:
-        sizes = {(len(classes), np.isin(p, ("train", "test")).sum()) for p in listed.values()}
+        sizes = {(len(classes), int(np.isin(p, ("train", "test")).sum())) for p in listed.values()}
         is_named = all(any(key.startswith(name) for key in own) for own in keys)
         if sizes == {FULL_SETS[name]} and is_named:
             return name
@@ -281,7 +281,7 @@ def _check_ungrouped(plan: Plan, protocol: Protocol, looks: Looks, are_our_folds
         own = named_key(video.subfolder, protocol.group_prefix) if is_own else None
         return all(key.startswith(FILE) or key == own for key in keys)
 
-    alone = np.array(list(map(is_alone, plan.videos, plan.keys)))
+    alone = np.array(list(map(is_alone, plan.videos, plan.keys, strict=False)))
     if not alone.any():
         return
     plan.notes.append(

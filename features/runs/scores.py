@@ -41,7 +41,7 @@ class Outcomes:
     def top1(self) -> float:
         return 100 * float(np.average(self.correct, weights=self.weights))
 
-    def interval(self, baseline: "Outcomes | None" = None) -> tuple[float, float] | None:
+    def interval(self, baseline: Outcomes | None = None) -> tuple[float, float] | None:
         """Return the 95% interval of top-1, or of its difference from `baseline`, in points."""
         groups = np.unique(self.groups, return_inverse=True)[1]
         count = int(groups.max()) + 1

@@ -33,7 +33,7 @@ def read_attributes(place: Place) -> dict[str, Any] | None:
     """Return tbrnet's attributes, or None where there is no group of ours."""
     try:
         group = json.loads(place.files.cat_file(place / "zarr.json"))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except json.JSONDecodeError:
         raise UserError(f"{place}/zarr.json is damaged. Restore it from a copy.") from None
@@ -66,11 +66,11 @@ class Store:
             raise UserError(f"{self.place}/zarr.json is damaged. Restore it from a copy.")
         return header
 
-    def array(self, name: str) -> "zarr.Array[Any]":
+    def array(self, name: str) -> zarr.Array[Any]:
         if name not in self._arrays:
             try:
                 array = self.group[name]
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 raise UserError(f"{self.place / name}/zarr.json is missing or damaged.") from None
             assert isinstance(array, zarr.Array)
             self._arrays[name] = array

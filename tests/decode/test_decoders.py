@@ -76,5 +76,5 @@ def test_the_probe_equals_scikit_learns(monkeypatch, spills):
     assert any(isinstance(block, torch.Size) for block in table.blocks) == spills
     table.close()
     standard = StandardScaler().fit_transform(x)
-    theirs = LogisticRegression(C=0.1, tol=1e-8).fit(standard, labels).predict_proba(standard)
+    theirs = LogisticRegression(alpha=10, tol=1e-8).fit(standard, labels).predict_proba(standard)
     np.testing.assert_allclose(ours, theirs, atol=5e-3)

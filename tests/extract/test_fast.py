@@ -85,7 +85,7 @@ def test_winograds_gradients_equal_torchs(frames, taps):
     ours, theirs = WinogradFunction.apply(x, kernel), functional.conv3d(x, kernel, padding="same")
     upstream = torch.randn_like(theirs)
     pairs = [[y, *torch.autograd.grad(y, [x, kernel], upstream)] for y in (ours, theirs)]
-    assert max(map(error, *pairs)) < 1e-5
+    assert max(map(error, *pairs, strict=False)) < 1e-5
 
 
 @pytest.mark.skipif(not integers_win(CPU, False), reason="oneDNN's int8 needs x86")
