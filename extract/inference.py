@@ -163,7 +163,11 @@ class Inference:
         if not all(np.isfinite(array).all() for array in arrays.values()):
             return VideoError("a feature is NaN, or overflows float16 (65,504)")
         return Extracted(
-            arrays=arrays, times=clip.times, look=clip.look(), thumbnail=clip.thumbnail()
+            arrays=arrays,
+            times=clip.times,
+            look=clip.look(),
+            thumbnail=clip.thumbnail(),
+            signature=clip.signature,
         )
 
     def map(self, clips: Iterable[Clip | VideoError]) -> Iterator[Extracted | VideoError]:

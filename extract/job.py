@@ -1,7 +1,7 @@
 """The extraction job: bring a store up to date with the videos."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tbrnet.extract.remote import Order, extract_on
 from tbrnet.extract.settings import DEFAULT_ENCODER, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice, settings_in
 from tbrnet.extract.video.readers import Readers
-from tbrnet.extract.video.sampling import Sampling
+from tbrnet.extract.video.sampling import UNSTATED, Sampling
 from tbrnet.features.dataset.frames import frame_files
 from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.leaks import Exposure
@@ -89,12 +89,12 @@ def fill_store(
                 wanted |= {"encoder": recipe["encoder"], "weights": weights}
             elif is_name(encoder) and writer.header.encoder_path not in (None, ENCODER_FOLDER):
                 wanted["weights"] = f"those of the plain {encoder}"
-            refuse_other_recipe(recipe, wanted, store)
+            refuse_other_recipe(UNSTATED | recipe, wanted, store)
         else:
             source = sourcing.obtain(DEFAULT_ENCODER if encoder is None else encoder, variant)
             sampling = sourcing.sampling_for(source.network, reading)
             recipe = {"encoder": source.name, "weights": source.weights} | DEFAULTS | stored
-            recipe |= variant_of(source.network) | asdict(sampling)
+            recipe |= variant_of(source.network) | sampling.to_json()
             exposures = source.exposures
             _mention_stored_flow(listed[0], sampling)
         listed = identify(listed, writer.videos, with_flow=recipe["flow"] == "precomputed")
@@ -155,7 +155,9 @@ def _begin(
     """Fit the encoder if it needs that, and write the store's header."""
     path = writer.place.refer_to(source.folder) if source.folder else None
     if not source.weights:
-        source = sourcing.fit(source, videos, Reading(**settings_in(recipe, Reading)), readers)
+        source = sourcing.fit(
+            source, videos, Reading(**settings_in(UNSTATED | recipe, Reading)), readers
+        )
         if writer.is_begun:  # only now, with the new fit in hand, do the old features go
             writer.forget(range(len(writer.videos)))
             writer.set_header(replace(writer.header, recipe=recipe | {"weights": ""}))

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tbrnet.extract.inference import Inference, as_input
 from tbrnet.extract.samples import sample_frames
 from tbrnet.extract.settings import ENCODERS, Reading, Variant
 from tbrnet.extract.video.readers import Readers
-from tbrnet.extract.video.sampling import Sampling
+from tbrnet.extract.video.sampling import UNSTATED, Sampling
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
@@ -34,7 +34,8 @@ Choice = str | Path | Encoder
 def describe(choice: Choice) -> dict[str, Any]:
     """Return what is known of an encoder's recipe without building it."""
     if isinstance(choice, Encoder):
-        shaping = [choice.weights_hash(), code_digest(type(choice)), asdict(choice.sampling)]
+        sampling = replace(choice.sampling, **UNSTATED).to_json()  # the recipe has the rest
+        shaping = [choice.weights_hash(), code_digest(type(choice)), sampling]
         return {"encoder": f"custom:{type(choice).__name__}", "weights": digest(shaping)}
     if catalog.is_name(choice):
         return {"encoder": catalog.local_model(choice) or choice}
@@ -110,7 +111,7 @@ def settings_in(recipe: dict[str, Any], kind: type) -> dict[str, Any]:
 def inference_for(recipe: dict[str, Any], network: Encoder, device: torch.device) -> Inference:
     """Return the fast path that makes the features of `recipe`."""
     names = ("precision", "views", "all_layers", "calibration")
-    sampling = Sampling(**settings_in(recipe, Sampling))
+    sampling = Sampling.from_json(recipe)
     return Inference(network, sampling, device, **{n: recipe[n] for n in names if n in recipe})
 
 

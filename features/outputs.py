@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from tbrnet.features.errors import OptionError, UserError, some
 
-FORMATS = {"store": 1, "encoder": 1, "run": 1, "export": 1}
+FORMATS = {"store": 2, "encoder": 2, "run": 2, "export": 2}
 MARK = "made by tbrnet"  # near the start of each single file that we write
 PARTIAL = ".partial"
 LOCK = ".tbrnet-lock"
@@ -64,9 +64,9 @@ def check_format(manifest: object, kind: str, where: object) -> dict[str, Any]:
     """Return the content of a manifest that this release can read."""
     if not isinstance(manifest, dict) or manifest.get("kind") != kind:
         raise UserError(f"{where} is not a tbrnet {kind}.")
-    if manifest.get("format") != FORMATS[kind]:
+    if manifest.get("format") not in range(1, FORMATS[kind] + 1):
         raise UserError(
-            f"{where} has {kind} format {manifest.get('format')}, and this tbrnet reads format "
+            f"{where} has {kind} format {manifest.get('format')}, and this tbrnet reads up to "
             f"{FORMATS[kind]}. A newer release wrote it: upgrade tbrnet."
         )
     return {key: value for key, value in manifest.items() if key not in ("kind", "format")}

@@ -41,7 +41,7 @@ def save(encoder: Sourced, folder: Path, training: dict[str, Any] | None = None)
         "name": encoder.name,
         "architecture": network.architecture,
         "config": asdict(network.config),
-        "sampling": asdict(network.sampling),
+        "sampling": network.sampling.to_json(),
         "weights": encoder.weights,
         "file_hash": file_hash(folder / WEIGHTS),
         "exposures": [asdict(exposure) for exposure in encoder.exposures],
@@ -86,7 +86,7 @@ def load(folder: Path) -> Sourced:
         raise damaged from error
     if network.weights_hash() != manifest["weights"]:
         raise damaged
-    network.sampling = Sampling(**manifest["sampling"])
+    network.sampling = Sampling.from_json(manifest["sampling"])
     return Sourced(
         network=network.eval(),
         name=manifest["name"],

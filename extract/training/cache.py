@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class ClipCache:
         self.folder, self.sampling, self.readers = folder, sampling, readers
 
     def _path(self, video: Video) -> Path:
-        return self.folder / f"clip-{digest([video.identity, asdict(self.sampling)])}.safetensors"
+        return self.folder / f"clip-{digest([video.identity, self.sampling.to_json()])}.safetensors"
 
     def clip_bytes(self) -> int:
         """At most this much for each video."""

@@ -102,7 +102,7 @@ class _Job:
         self.cache = ClipCache(cache_folder(training.cache), network.sampling, readers)
         self.settings = {"preset": training.preset} | asdict(self.recipe)
         self.made_of = {"encoder": start.source.name, "init": start.origin} | variant_of(network)
-        self.made_of |= {"teacher": tutor and tutor.identity} | asdict(network.sampling)
+        self.made_of |= {"teacher": tutor and tutor.identity} | network.sampling.to_json()
 
     def described(self, plan: Plan) -> RunSplit:
         source = Source(name=".", recipe=self.made_of, history=[e.summary() for e in self.past])

@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder
-from tbrnet.extract.video.geometry import Image
+from tbrnet.extract.video.geometry import Frame, Image
 from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
+from tbrnet.features.dataset import signatures
 from tbrnet.features.dataset.identity import hashes_of, stamp_of
 from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
 
 THUMBNAIL_HEIGHT = 96
+# The frames of a signature, whatever the encoder. Most are among the default encoder's own.
+SIGNED = Sampling(segments=signatures.MOMENTS, frames=4, flow=None, spacing="within")
 
 Source = VideoFile | FrameFolder
 
@@ -54,6 +57,7 @@ class Clip:
     rgb: Image  # (segment, frame, height, width, 3)
     flow: NDArray[np.int8]  # (segment, flow, height, width, 2), as `flow.pack` gives it
     times: NDArray[np.float64]  # (segment, 2): start and end in seconds
+    signature: str  # empty for a single segment
     #: For TV-L1, which runs on the encoder's device: `flow` holds grey pairs, and this their scale.
     pending: NDArray[np.float64] | None = None
 
@@ -81,16 +85,19 @@ def read_clip(
     """Decode one video, or one of its segments. `alive` is called whenever the work advances."""
     stamp = stamp_of(video.path)
     source = _open(video.path, stamp, sampling, alive)
-    images: dict[int, Image] = {}
+    frames: dict[int, Frame] = {}
     while True:  # a second time if decoding shows the header's count or times wrong
         choice = sampling.choose(source.times, video.start, video.end)
-        choice = choice if segment is None else choice.only(segment)
-        wanted = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
-        if wanted <= images.keys():
+        signed = SIGNED.choose(source.times, video.start, video.end).frames
+        if segment is not None:
+            choice, signed = choice.only(segment), signed[:0]
+        seen = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
+        if not (lacking := seen.union(signed.ravel().tolist()) - frames.keys()):
             break
-        images |= source.read(sorted(wanted - images.keys()))
+        frames |= source.read(sorted(lacking))
 
-    height, width = images[min(wanted)].shape[:2]
+    images = {number: frames[number].image for number in seen}
+    height, width = images[min(seen)].shape[:2]
     for number, image in images.items():
         if image.shape[:2] != (height, width):  # the picture's shape changes midway
             images[number] = np.asarray(cv2.resize(image, (width, height)), np.uint8)
@@ -100,7 +107,11 @@ def read_clip(
     if not is_same or stamp_of(video.path) != stamp:
         raise VideoError("the file changed while it was being read")
     rgb = np.array([[images[number] for number in segment] for segment in choice.frames])
-    return Clip(rgb=rgb, flow=flow, times=choice.bounds, pending=pending)
+    signature = ""
+    if len(signed):
+        glances = np.array([[frames[n].glance for n in moment] for moment in signed], np.float32)
+        signature = signatures.signature_of(glances.mean(axis=1))
+    return Clip(rgb=rgb, flow=flow, times=choice.bounds, signature=signature, pending=pending)
 
 
 @lru_cache(maxsize=1024)

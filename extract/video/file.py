@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from tbrnet.extract.video.containers import is_truncated
-from tbrnet.extract.video.geometry import MAX_SIDE, Image, check_resolution, window
+from tbrnet.extract.video.geometry import MAX_SIDE, Frame, check_resolution, window
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.errors import VideoError
 
@@ -108,7 +108,7 @@ class VideoFile:
         _check_length(times[-1], count)
         return np.asarray(times, np.float64)
 
-    def read(self, wanted: list[int]) -> dict[int, Image]:
+    def read(self, wanted: list[int]) -> dict[int, Frame]:
         """Return the frames with these rising numbers, as RGB windows."""
         count = len(self.times)
         if self.can_seek and (count > DECODE_WHOLE_FRAMES or wanted[-1] - wanted[0] < count / 2):
@@ -118,7 +118,7 @@ class VideoFile:
                 self.can_seek = False
         return self._decode_in_order(set(wanted))
 
-    def _decode_in_order(self, wanted: set[int]) -> dict[int, Image]:
+    def _decode_in_order(self, wanted: set[int]) -> dict[int, Frame]:
         images, stamps, count = {}, array("q"), 0
         with self._open() as (container, stream):
             for frame in self._frames(container, stream):
@@ -135,9 +135,9 @@ class VideoFile:
         self.can_seek = self.can_seek and np.array_equal(stamps, self.stamps)
         return images
 
-    def _seek(self, wanted: list[int]) -> dict[int, Image]:
+    def _seek(self, wanted: list[int]) -> dict[int, Frame]:
         """Decode from the key frame before each wanted frame. LookupError if the stamps lie."""
-        images: dict[int, Image] = {}
+        images: dict[int, Frame] = {}
         with self._open() as (container, stream):
             frames: Iterator[av.VideoFrame] = iter(())
             position = None
@@ -181,7 +181,7 @@ class VideoFile:
                     raise VideoError("the file is damaged: a frame does not decode whole")
                 yield frame
 
-    def _image(self, frame: av.VideoFrame) -> Image:
+    def _image(self, frame: av.VideoFrame) -> Frame:
         """Scale a frame, then turn it as its display matrix says."""
         check_resolution(frame.width, frame.height)
         matrix = frame.side_data.get("DISPLAYMATRIX")
@@ -197,7 +197,7 @@ class VideoFile:
         if order < 0:
             image, a, d = image.swapaxes(0, 1), c, b
         image = image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-        return image[view.rows, view.columns].copy()
+        return view.cut(image)
 
 
 def _check_length(seconds: float, frames: int) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image as Pillow
 from PIL import ImageOps
 
-from tbrnet.extract.video.geometry import Image, check_resolution, window
+from tbrnet.extract.video.geometry import Frame, Image, Window, check_resolution, window
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.frames import frame_files
 from tbrnet.features.errors import VideoError, some
@@ -30,9 +30,12 @@ class FrameFolder:
             raise VideoError("two frames in the folder have the same number")
         self.times = (numbers - numbers[0]) / sampling.fps
 
-    def read(self, wanted: list[int]) -> dict[int, Image]:
-        size = self.sampling.size
-        return {n: self._load(self.images[n][1], "RGB", size)[0] for n in wanted}
+    def read(self, wanted: list[int]) -> dict[int, Frame]:
+        frames = {}
+        for number in wanted:
+            scaled, view, _ = self._load(self.images[number][1], "RGB", self.sampling.size)
+            frames[number] = view.cut(scaled)
+        return frames
 
     def stored_flow(self, first: int, second: int) -> NDArray[np.float32]:
         """Add up the flow images from one frame to another: (height, width, 2) in pixels."""
@@ -46,11 +49,12 @@ class FrameFolder:
         return np.asarray(np.stack(sums, axis=-1), np.float32)
 
     def _flow(self, image: tuple[int, Path]) -> NDArray[np.float32]:
-        levels, scale = self._load(image[1], "L", self.sampling.flow_size)
+        scaled, view, scale = self._load(image[1], "L", self.sampling.flow_size)
+        levels = scaled[view.rows, view.columns]
         return np.asarray((levels * (2 / 255) - 1) * self.sampling.flow_bound * scale, np.float32)
 
-    def _load(self, path: Path, mode: str, crop: int) -> tuple[Image, float]:
-        """Return an image's window, and by how much it was scaled."""
+    def _load(self, path: Path, mode: str, crop: int) -> tuple[Image, Window, float]:
+        """Return an image, upright and scaled, with its window and by how much it was scaled."""
         self.alive()
         try:
             with Pillow.open(path, formats=["JPEG", "PNG", "BMP", "WEBP", "TIFF"]) as stored:
@@ -64,4 +68,4 @@ class FrameFolder:
                 )
         except (OSError, SyntaxError, Pillow.DecompressionBombError) as error:
             raise VideoError(f"{path.name} is damaged, too large or not an image") from error
-        return np.asarray(scaled)[view.rows, view.columns], view.width / upright.width
+        return np.asarray(scaled), view, view.width / upright.width

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from tbrnet.extract.settings import parse_region
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset import signatures
 from tbrnet.features.errors import VideoError
 
 MAX_SIDE = 8192
@@ -22,6 +24,12 @@ def check_resolution(width: int, height: int) -> None:
 
 
 @dataclass(frozen=True)
+class Frame:
+    image: Image  # (height, width, 3): the window
+    glance: Image  # the whole picture, tiny and grey, whatever the encoder: for the signature
+
+
+@dataclass(frozen=True)
 class Window:
     """Scale the upright picture to `width` × `height`, then keep `rows` and `columns`."""
 
@@ -30,12 +38,23 @@ class Window:
     rows: slice
     columns: slice
 
+    def cut(self, scaled: Image) -> Frame:
+        """Take the window from the upright RGB picture, scaled to `width` × `height`."""
+        grey, size = cv2.cvtColor(scaled, cv2.COLOR_RGB2GRAY), (signatures.WIDTH, signatures.HEIGHT)
+        glance = np.asarray(cv2.resize(grey, size, interpolation=cv2.INTER_AREA), np.uint8)
+        return Frame(scaled[self.rows, self.columns].copy(), glance)
+
 
 @lru_cache(maxsize=1)  # a video's frames ask for the same
 def window(width: float, height: float, crop: int, sampling: Sampling) -> Window:
-    """Fit the region's short side to the crop, and keep its middle, at most 4:3."""
+    """Fit the region's short side to the crop, and keep its middle, at most 4:3.
+
+    The framing "paper" first gives the region the shape of TBRNet's 171×128.
+    """
     left, top, right, bottom = parse_region(sampling.region)
     side = round(crop / sampling.crop_share)
+    if sampling.framing == "paper":
+        width, height = 4 / 3 / (right - left), 1 / (bottom - top)
     scale = side / min(width * (right - left), height * (bottom - top))
     if max(width, height) * scale > MAX_SCALED_SIDE:
         raise VideoError("the picture, or its --region, is too thin or small to enlarge")

@@ -1,6 +1,8 @@
 """Which frames of a video an encoder sees."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 from tbrnet.features.errors import VideoError
 
 FLOW_CROP = 112  # flow is computed at no larger a size, and is given in pixels of this size
+# What a stored sampling means where it is silent. Leaving these out keeps format 1's fingerprints.
+UNSTATED: dict[str, Any] = {"spacing": "within", "framing": "centre"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,17 @@ class Sampling:
     flow_bound: float = 20.0  # the range of precomputed flow images
     fps: float = 25.0  # of folders of frames
     region: str | None = None  # left,top,right,bottom as fractions of the frame
+    spacing: str = "distinct"  # see `choose`
+    framing: str = "centre"  # see `geometry.window`
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: x for name, x in asdict(self).items() if (name, x) not in UNSTATED.items()}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        """Read what `to_json` gave. Other entries, such as the rest of a recipe, are ignored."""
+        stated = {field.name: content[field.name] for field in fields(cls) if field.name in content}
+        return cls(**UNSTATED | stated)
 
     @property
     def flow_size(self) -> int:
@@ -46,7 +61,12 @@ class Sampling:
         return self.frames + self.flow_stack - 1 if self.flow else 0
 
     def choose(self, times: NDArray[np.float64], start: float | None, end: float | None) -> Choice:
-        """Pick frames from those shown at `times`, which rise from 0. A short video repeats."""
+        """Pick frames from those shown at `times`, which rise from 0.
+
+        A segment's frames lie `step_seconds` apart around its middle, or closer if it is short.
+        Where it has too few, `spacing` "distinct" reaches into its neighbours, and "within"
+        repeats frames. With "even" they are spread over the whole segment, however long.
+        """
         period = float(np.median(np.diff(times))) if len(times) > 1 else self.step_seconds
         duration = times[-1] + period
         start = start or 0.0
@@ -59,10 +79,15 @@ class Sampling:
 
         edges = np.linspace(start, end, self.segments + 1)
         middles = (edges[:-1] + edges[1:] - period)[:, None] / 2
-        step = min(self.step_seconds, (end - start) / self.segments / self.frames)
+        step = (end - start) / self.segments / self.frames
+        if self.spacing != "even":
+            step = min(step, self.step_seconds)
+        if self.spacing == "distinct":
+            step = max(step, period)
 
         def around_middles(count: int) -> NDArray[np.intp]:
-            return _nearest(inside, middles + step * (np.arange(count) - (count - 1) / 2))
+            numbers = _nearest(inside, middles + step * (np.arange(count) - (count - 1) / 2))
+            return _distinct(numbers, len(inside)) if self.spacing == "distinct" else numbers
 
         origin, last = around_middles(self.flows), len(inside) - 1
         target = np.maximum(_nearest(inside, inside[origin] + self.step_seconds), origin + 1)
@@ -74,6 +99,15 @@ class Sampling:
             pairs=first + np.stack([origin, target], axis=-1),
             bounds=np.stack([edges[:-1], edges[1:]], axis=-1),
         )
+
+
+def _distinct(numbers: NDArray[np.intp], available: int) -> NDArray[np.intp]:
+    """Make each segment's rising frame numbers differ, unless the whole video has too few."""
+    places = np.arange(numbers.shape[1])
+    if len(places) > available:
+        return numbers
+    offsets = np.maximum.accumulate(numbers - places, axis=1)
+    return np.asarray(offsets.clip(0, available - len(places)) + places)
 
 
 def _nearest(times: NDArray[np.float64], wanted: NDArray[np.float64]) -> NDArray[np.intp]:

@@ -48,7 +48,7 @@ def export_features(store: str | Path, path: str | Path, *, overwrite: bool = Fa
     videos = [source.videos[row] for row in rows]
     if left := len(source.rows()) - len(rows):
         log.warning(f"{left:,} videos have no features, and are left out.")
-    kept = ("name", "label", "group", "subfolder", "part", "start", "end", "content")
+    kept = ("name", "label", "group", "subfolder", "part", "start", "end", "content", "signature")
     records = {_file_name(v.name): {field: getattr(v, field) for field in kept} for v in videos}
     header = source.header.to_json()
     key = digest([header, [video.identity for video in videos], records])

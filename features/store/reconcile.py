@@ -33,9 +33,9 @@ def reconcile(rows: Sequence[Video], listed: Sequence[Video]) -> list[Video]:
                 continue
             free.remove(index)
             old = rows[index]
-            updated[index] = (
-                replace(video, status=old.status, error=old.error) if same_content else video
-            )
+            if same_content:
+                video = replace(video, status=old.status, error=old.error, signature=old.signature)
+            updated[index] = video
         waiting = unmatched
 
     match(lambda video: (video.name, video.identity), same_content=True)

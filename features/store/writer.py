@@ -44,6 +44,7 @@ class Extracted:
     times: NDArray[np.float64]
     look: NDArray[np.uint8]
     thumbnail: bytes
+    signature: str
 
     def by_array(self) -> dict[str, Any]:
         thumbnail = base64.b64encode(self.thumbnail).decode()
@@ -224,6 +225,9 @@ class Writer(Store):
         """Store each row's features, or why it has none."""
         good = {row: x.by_array() for row, x in results if isinstance(x, Extracted)}
         names = next(iter(good.values()), {})
+        for row, result in results:
+            if isinstance(result, Extracted):
+                self.videos[row] = replace(self.videos[row], signature=result.signature)
         self.put(list(good), {name: [arrays[name] for arrays in good.values()] for name in names})
         for row, result in results:
             if isinstance(result, VideoError):

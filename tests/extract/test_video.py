@@ -117,7 +117,23 @@ def test_cover_art_is_not_the_video(tmp_path):
 def test_fewer_frames_than_segments(tmp_path, count):
     clip = read(write_video(tmp_path / "a.mp4", ramp(count, 50)), Sampling())
     assert clip.rgb.shape[:2] == clip.flow.shape[:2] == (12, 8)
-    assert shown(clip, 50)[-1] == pytest.approx(count - 1, abs=0.1)
+    numbers = (clip.rgb.mean(axis=(2, 3, 4)) / 50).round()
+    assert all(set(segment) == set(range(count)) for segment in numbers)
+
+
+@pytest.mark.parametrize("times", [np.arange(75) / 25, np.arange(40) ** 2 / 500])
+def test_a_short_clip_gives_a_video_model_distinct_frames(times):
+    frames = Sampling(frames=16).choose(times, None, None).frames
+    assert (np.diff(frames) > 0).all() and (frames.min(), frames.max()) == (0, len(times) - 1)
+
+
+def test_the_spacings():
+    def gaps(seconds, spacing):
+        choice = Sampling(spacing=spacing).choose(np.arange(seconds * 25) / 25, None, None)
+        return set(np.diff(choice.frames).ravel().tolist())
+
+    assert [gaps(3, spacing) for spacing in ("distinct", "within")] == [{1}, {0, 1}]
+    assert [gaps(96, spacing) for spacing in ("distinct", "within", "even")] == [{2}, {2}, {25}]
 
 
 def test_a_long_video_is_sought_not_decoded(tmp_path, monkeypatch):
