@@ -143,7 +143,7 @@ def test_a_long_video_is_sought_not_decoded(tmp_path, monkeypatch):
         VideoFile, "_frames", lambda *a, **k: (decoded.append(1) or x for x in real(*a, **k))
     )
     assert shown(read(path)) == pytest.approx([n % 64 for n in (187, 562, 937, 1312)], abs=0.6)
-    assert len(decoded) < 120
+    assert len(decoded) < 200  # for four segments and the twelve moments of the signature
 
 
 def test_a_cut_sees_no_frame_outside_it(tmp_path):
