@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tbrnet.extract.encoders.base import Encoder, Layers, TwoStream
 from tbrnet.extract.fast.derive import Folded, sharing_copy
 from tbrnet.extract.fast.int8 import Calibration
-from tbrnet.extract.settings import VIEWS
+from tbrnet.extract.settings import MIRRORED_VIEWS, VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
 from tbrnet.extract.video.sampling import Sampling
@@ -82,10 +82,12 @@ class Inference:
         precision: str = "float32",
         all_layers: bool = False,
         views: int = 0,
+        mirror: bool = False,
         calibration: Sequence[list[Any]] = (),
     ) -> None:
         self.sampling, self.device, self.half = sampling, device, HALVES.get(precision)
-        self.crops = [Crop(), *(Crop(*view) for view in VIEWS[:views])]
+        places = (MIRRORED_VIEWS if mirror else VIEWS)[:views]
+        self.crops = [Crop(), *(Crop(*place) for place in places)]
         self.batcher = Batcher(
             GPU_SEGMENTS if device.type == "cuda" else sampling.segments, "segment"
         )

@@ -25,7 +25,7 @@ from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import OptionError, UserError, VideoError
 from tbrnet.features.progress import log, progress
-from tbrnet.features.store.header import Header, refuse_other_recipe
+from tbrnet.features.store.header import Header, has_mirrors, refuse_other_recipe
 from tbrnet.features.store.writer import ENCODER_FOLDER, Extracted, Filled, Writer
 from tbrnet.features.threads import write_behind
 
@@ -89,12 +89,16 @@ def fill_store(
                 wanted |= {"encoder": recipe["encoder"], "weights": weights}
             elif is_name(encoder) and writer.header.encoder_path not in (None, ENCODER_FOLDER):
                 wanted["weights"] = f"those of the plain {encoder}"
-            refuse_other_recipe(UNSTATED | recipe, wanted, store)
+            if recipe["views"] and extraction.mirror is not None:
+                wanted["mirror"] = extraction.mirror
+            refuse_other_recipe(UNSTATED | recipe | {"mirror": has_mirrors(recipe)}, wanted, store)
         else:
             source = sourcing.obtain(DEFAULT_ENCODER if encoder is None else encoder, variant)
             sampling = sourcing.sampling_for(source.network, reading)
             recipe = {"encoder": source.name, "weights": source.weights} | DEFAULTS | stored
             recipe |= variant_of(source.network) | sampling.to_json()
+            if recipe["views"]:
+                recipe["mirror"] = bool(extraction.mirror)
             exposures = source.exposures
             _mention_stored_flow(listed[0], sampling)
         listed = identify(listed, writer.videos, with_flow=recipe["flow"] == "precomputed")

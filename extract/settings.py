@@ -24,11 +24,20 @@ CONNECTIONS = (
     "none",
 )
 MAX_SEGMENTS = 256
-# Views after the centre crop, as (x, y, mirrored).
-VIEWS = [(0.5, 0.5, True)] + [
+# Views after the centre crop, as (x, y, mirrored). A mirror turns "left" into "right", so only
+# --mirror gives these.
+MIRRORED_VIEWS = [(0.5, 0.5, True)] + [
     (x, y, flip != turn)
     for turn in (False, True)
     for x, y, flip in ((0.0, 0.0, False), (1.0, 1.0, True), (1.0, 0.0, False), (0.0, 1.0, True))
+]
+VIEWS = [
+    (x, y, False)
+    for x, y in (
+        *((0.0, 0.0), (1.0, 1.0), (1.0, 0.0), (0.0, 1.0)),
+        *((0.0, 0.5), (1.0, 0.5), (0.5, 0.0), (0.5, 1.0)),
+        (0.25, 0.25),
+    )
 ]
 
 
@@ -98,9 +107,8 @@ class Extraction(Settings):
     """What a store holds. None leaves the store's value."""
 
     precision: str | None = option(None, "A new store gets float32.", choices=PRECISIONS)
-    views: int | None = option(
-        None, "Also store this many mirrored and shifted crops.", within=(0, len(VIEWS))
-    )
+    views: int | None = option(None, "Also store this many shifted crops.", within=(0, len(VIEWS)))
+    mirror: bool | None = option(None, "Mirror some crops: for classes that a mirror leaves alike.")
     all_layers: bool | None = option(None, "Also store the encoder's other layers.")
     refit: bool = option(False, "Fit the warm start anew, and extract everything again.")
     keep_fit: bool = option(False, "Keep a warm start that was fitted on few videos.")

@@ -23,6 +23,7 @@ from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import code_digest, digest
+from tbrnet.features.store.header import has_mirrors
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import ENCODER_FOLDER
@@ -112,7 +113,8 @@ def inference_for(recipe: dict[str, Any], network: Encoder, device: torch.device
     """Return the fast path that makes the features of `recipe`."""
     names = ("precision", "views", "all_layers", "calibration")
     sampling = Sampling.from_json(recipe)
-    return Inference(network, sampling, device, **{n: recipe[n] for n in names if n in recipe})
+    settings = {name: recipe[name] for name in names if name in recipe}
+    return Inference(network, sampling, device, mirror=has_mirrors(recipe), **settings)
 
 
 def reopen(recipe: dict[str, Any], folder: str | None, choice: Choice | None = None) -> Sourced:

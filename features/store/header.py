@@ -7,6 +7,8 @@ from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import digest
 
+MIRRORED = (0, 2, 4, 5, 7)  # which views are mirror images, in a store that has such
+
 
 @dataclass(frozen=True)
 class Part:
@@ -45,6 +47,11 @@ class Header:
     def width(self) -> int:
         return sum(width for _, width in self.feature)
 
+    @property
+    def mirrored_views(self) -> list[bool]:
+        """Whether each stored view is a mirror image."""
+        return [has_mirrors(self.recipe) and view in MIRRORED for view in range(self.views)]
+
     def parts(self, layers: str | None = None) -> list[Part]:
         """Resolve `a+b`. A stream's name, such as `motion`, means its part of the feature."""
         main, start = [], 0
@@ -75,6 +82,11 @@ class Header:
             fields[name] = [tuple(layer) for layer in fields[name]]
         fields["exposures"] = [Exposure(**exposure) for exposure in content["exposures"]]
         return cls(**fields)
+
+
+def has_mirrors(recipe: dict[str, Any]) -> bool:
+    """A recipe of format 1 does not say, and its views are mirrored."""
+    return bool(recipe.get("views") and recipe.get("mirror", True))
 
 
 def refuse_other_recipe(held: dict[str, Any], wanted: dict[str, Any], where: object) -> None:

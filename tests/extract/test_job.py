@@ -18,6 +18,7 @@ from tbrnet.extract.encoders.base import seed_weights
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset import identity
 from tbrnet.features.store.store import Store
+from tbrnet.features.store.writer import Writer
 
 TINY = {"encoder": "tiny", "reading": Reading(segments=4)}
 
@@ -75,6 +76,34 @@ def test_views_and_layers_leave_the_feature_as_it_is(shared_videos, shared_out, 
         tmp_path / "s", tmp_path / "run", sweep=sweep, protocol=tbrnet.Protocol(split=1)
     )
     assert [row.settings.get("views") for row in run.manifest.rows] == [2, 0, None, None]
+
+
+class Drift(tbrnet.Encoder):
+    """The mean flow to the right, which a mirror negates."""
+
+    sampling = tbrnet.Sampling(segments=1, frames=2, size=48, flow="dis-fast")
+
+    def forward(self, rgb, flow):
+        return flow[:, :1].mean(dim=(2, 3, 4))
+
+
+@pytest.mark.parametrize("mirror", [None, True, "format 1"])
+def test_views_are_mirrored_only_on_request(videos, tmp_path, mirror):
+    store, clips = tmp_path / "s", videos / "right"
+    late = (clips / "take0_right.mp4").rename(tmp_path / "late.mp4")
+    extraction = Extraction(views=9, mirror=mirror and True)
+    tbrnet.extract_features(clips, store, encoder=Drift(), extraction=extraction)
+    if mirror == "format 1":
+        with Writer.open(store) as writer:
+            del writer.header.recipe["mirror"]
+            writer.set_header(writer.header)
+    late.rename(clips / late.name)
+    assert tbrnet.extract_features(clips, store, encoder=Drift()).added == 1
+    mirrored = Store(store).header.mirrored_views
+    assert sum(mirrored) == (5 if mirror else 0)
+    assert (features(store, "views")[..., 0, 0] < 0).tolist() == [mirrored] * 6
+    with pytest.raises(tbrnet.UserError, match="mirror is"):
+        tbrnet.extract_features(clips, store, extraction=Extraction(mirror=not mirror))
 
 
 def test_int8_is_calibrated_once(videos, shared_out, tmp_path):
