@@ -1,5 +1,6 @@
 """Finding the videos, with their labels, in a folder or a list."""
 
+import json
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -7,9 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from tbrnet.features.dataset.frames import FLOW_ROOT, IMAGE, RGB_ROOT
+from tbrnet.features.dataset.parts import split_folders
 from tbrnet.features.dataset.video import PARTS, Video, clean_text, cut_name
 from tbrnet.features.errors import UserError, some
-from tbrnet.features.outputs import CLUTTER
+from tbrnet.features.outputs import CLUTTER, FORMATS
 from tbrnet.features.progress import log
 from tbrnet.features.tables import MAX_ROWS, Row, read_table
 
@@ -18,7 +20,8 @@ VIDEO_SUFFIXES = frozenset(
     | {".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt"}
     | {".ts", ".vob", ".webm", ".wmv", ".y4m"}
 )
-OUR_FOLDERS = {"zarr.json", "run.json", "encoder.json", "CACHEDIR.TAG"}
+MANIFESTS = {"zarr.json": "store", **{f"{kind}.json": kind for kind in FORMATS}}
+CACHE_TAG, CACHE_SIGNATURE = "CACHEDIR.TAG", b"Signature: 8a477f597d28d172789f06886806bc55"
 SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", *CLUTTER}
 
 
@@ -54,17 +57,11 @@ def check_labels(videos: Iterable[Video]) -> None:
 
 def from_layout(paths: dict[str, str], root: Path) -> list[Video]:
     """Read `[split/][class/][subfolder/]file` from each name. `paths` maps names to paths."""
-    tops = {name.partition("/")[0] for name in paths if "/" in name}
-    split_tops = {top for top in tops if top.casefold() in PARTS}
-    if len(split_tops) > 1 and tops != split_tops:
-        raise UserError(
-            f"{root} has {some(sorted(split_tops))} beside {some(sorted(tops - split_tops))}, so "
-            "its folders may be splits or classes. Move the others out, or give a CSV list."
-        )
+    parts = split_folders(paths, root)
     videos = []
     for name, path in paths.items():
         folders = name.split("/")[:-1]
-        part = PARTS[folders.pop(0).casefold()] if folders and tops == split_tops else ""
+        part = parts[folders.pop(0)] if folders and parts else ""
         label, subfolder = [*folders, "", ""][:2]
         videos.append(Video(name=name, path=path, label=label, subfolder=subfolder, part=part))
     return videos
@@ -99,7 +96,7 @@ def _walk(
     here = (status.st_dev, status.st_ino)
     with os.scandir(folder) as scan:
         entries = [e for e in scan if not e.name.startswith(".") and e.name not in SYSTEM_NAMES]
-    if here in above or any(entry.name in OUR_FOLDERS for entry in entries):
+    if here in above or any(map(_marks_our_folder, entries)):
         return
     found, rest = False, []
     for entry in entries:
@@ -117,6 +114,22 @@ def _walk(
         yield prefix[:-1], folder
     else:
         others += [prefix + name for name in rest]
+
+
+def _marks_our_folder(entry: os.DirEntry[str]) -> bool:
+    """Go by what a file says: a camera's sidecar for `run.mp4` is named `run.json` too."""
+    if entry.name not in (CACHE_TAG, *MANIFESTS) or not entry.is_file():
+        return False
+    try:
+        content = Path(entry).read_bytes()
+        if entry.name == CACHE_TAG:
+            return content.startswith(CACHE_SIGNATURE)
+        manifest = json.loads(content)
+        if entry.name == "zarr.json":
+            manifest = manifest["attributes"]["tbrnet"]
+        return manifest["kind"] == MANIFESTS[entry.name] and isinstance(manifest["format"], int)
+    except OSError, ValueError, LookupError, TypeError:
+        return False
 
 
 def typed_path(row: Row) -> str:

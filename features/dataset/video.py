@@ -10,8 +10,17 @@ PARTS = {
     "val": "val",
     "valid": "val",
     "validation": "val",
+    "validate": "val",
+    "dev": "val",
+    "devel": "val",
+    "development": "val",
     "test": "test",
     "testing": "test",
+    "tests": "test",
+    "eval": "test",  # val where there is a test as well: see `parts.parts_of`
+    "evaluation": "test",
+    "holdout": "test",
+    "heldout": "test",
 }
 
 Status = Literal["missing", "done", "failed"]

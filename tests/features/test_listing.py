@@ -1,7 +1,13 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tbrnet import UserError
+from tbrnet.extract.training.cache import cache_folder
 from tbrnet.features.dataset.listing import list_videos
+
+FORMAT_1 = Path(__file__).parents[1] / "formats/1"
 
 
 def tree(root, *names):
@@ -25,16 +31,67 @@ def test_folders_give_split_class_and_subject(tmp_path):
     assert found == [("train", "run", "ann"), ("test", "run", ""), ("val", "walk", "")]
 
 
-def test_a_class_may_be_named_train(tmp_path):
-    tree(tmp_path, "train/1.mp4", "bus/2.mp4")
-    assert [(v.part, v.label) for v in list_videos(tmp_path)] == [("", "bus"), ("", "train")]
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"train": "train", "eval": "test"},
+        {"train": "train", "dev": "val", "eval": "test"},
+        {"train": "train", "eval": "val", "test": "test"},
+        {"train_set": "train", "Hold-out": "test"},
+        {"Training data": "train", "Validation data": "val", "TestSet": "test"},
+        {"1_train": "train", "2_test": "test"},
+        {"videos_train": "train", "videos_val": "val"},
+        {"ucf101_train": "train", "ucf101_test": "test"},
+    ],
+)
+def test_splits_as_people_name_them(tmp_path, parts):
+    tree(tmp_path, *(f"{top}/run/1.mp4" for top in parts))
+    found = {v.name.split("/")[0]: (v.part, v.label) for v in list_videos(tmp_path)}
+    assert found == {top: (part, "run") for top, part in parts.items()}
 
 
-def test_splits_beside_classes_are_ambiguous(tmp_path):
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("bus", "train"),
+        ("bus/ann", "car/ann", "train/ann"),
+        ("circuit training/ann", "weight training/ann"),
+        ("bus", "test drive", "train"),
+    ],
+)
+def test_a_class_may_be_named_like_a_split(tmp_path, folders):
+    tree(tmp_path, *(f"{folder}/1.mp4" for folder in folders))
+    found = [(v.part, v.label) for v in list_videos(tmp_path)]
+    assert found == [("", folder.split("/")[0]) for folder in folders]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train/a", "test/a", "bus"),
+        ("train/a", "later/a"),
+        ("train", "unseen"),
+        ("train_2020/a", "test_2021/a"),
+        ("train/a", "test_b/a", "extra/a"),
+    ],
+)
+def test_folders_that_may_be_splits_or_classes_are_a_question(tmp_path, folders):
     with pytest.raises(UserError, match="splits or classes"):
-        list_videos(tree(tmp_path, "train/a/1.mp4", "test/a/2.mp4", "bus/3.mp4"))
+        list_videos(tree(tmp_path, *(f"{folder}/1.mp4" for folder in folders)))
 
 
 def test_our_own_folders_are_no_classes(tmp_path):
-    tree(tmp_path, "a/clip/img_1.jpg", "a/clip/img_2.jpg", "out/run.json", "out/take1.png")
+    tree(tmp_path, "a/clip/img_1.jpg", "a/clip/img_2.jpg")
+    for kind in ("run", "encoder", "store"):
+        tree(shutil.copytree(FORMAT_1 / kind, tmp_path / kind), "take1.png")
+    tree(cache_folder(tmp_path), "take1.png")
     assert [video.name for video in list_videos(tmp_path)] == ["a/clip"]
+
+
+@pytest.mark.parametrize("name", ["run.json", "encoder.json", "zarr.json", "CACHEDIR.TAG"])
+@pytest.mark.parametrize("content", [b'{"fps": 25}', b'{"kind": "run"}', b"[1]", b"", b"\xff{"])
+def test_a_sidecar_named_like_a_manifest_hides_nothing(tmp_path, name, content):
+    tree(tmp_path, "run/run.mp4", "walk/1.mp4")
+    for folder in (tmp_path, tmp_path / "run"):
+        (folder / name).write_bytes(content)
+    assert [video.name for video in list_videos(tmp_path)] == ["run/run.mp4", "walk/1.mp4"]

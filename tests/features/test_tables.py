@@ -44,7 +44,7 @@ def test_lists_as_people_save_them(listed, text):
     [
         ("path,label\nc.mp4,x\nc.mp4,y\n", "c.mp4 is listed with two labels"),
         ("path,split\nc.mp4,train\nc.mp4,test\n", "c.mp4 is listed with two splits"),
-        ("path,split\nc.mp4,holdout\n", "holdout"),
+        ("path,split\nc.mp4,later\n", "later"),
         ("path,label\nc.mp4,Run\na b/é.mp4,run\n", "letter case"),
         ("path,label\nc.mp4,x,y\n", "line 2 has more cells"),
         ("path,label,class\nc.mp4,x,y\n", "two columns"),
