@@ -1,5 +1,6 @@
 """Getting the encoder that the user named, or the one that made a store."""
 
+import inspect
 import tempfile
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -22,7 +23,7 @@ from tbrnet.extract.video.sampling import UNSTATED, Sampling
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import code_digest, digest
+from tbrnet.features.outputs import digest
 from tbrnet.features.store.header import has_mirrors
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.store import Store
@@ -36,7 +37,7 @@ def describe(choice: Choice) -> dict[str, Any]:
     """Return what is known of an encoder's recipe without building it."""
     if isinstance(choice, Encoder):
         sampling = replace(choice.sampling, **UNSTATED).to_json()  # the recipe has the rest
-        shaping = [choice.weights_hash(), code_digest(type(choice)), sampling]
+        shaping = [choice.weights_hash(), _source_digest(type(choice)), sampling]
         return {"encoder": f"custom:{type(choice).__name__}", "weights": digest(shaping)}
     if catalog.is_name(choice):
         return {"encoder": catalog.local_model(choice) or choice}
@@ -44,6 +45,13 @@ def describe(choice: Choice) -> dict[str, Any]:
         raise OptionError(f"{choice} is neither an encoder's folder nor one of {ENCODERS}.")
     manifest = saved.manifest_of(Path(choice))
     return {"encoder": manifest["name"], "weights": manifest["weights"]}
+
+
+def _source_digest(kind: type) -> str | None:
+    try:
+        return digest(inspect.getsource(kind))
+    except OSError, TypeError:
+        return None
 
 
 def refuse_ambiguous(choice: object) -> None:

@@ -1,7 +1,6 @@
 """Writing results: whole or not at all, with a format version, and never over others' files."""
 
 import hashlib
-import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tbrnet.features.definitions import code_digest as code_digest
 from tbrnet.features.errors import OptionError, UserError, some
 
 FORMATS = {"store": 2, "encoder": 2, "run": 2, "export": 2}
@@ -22,14 +22,6 @@ CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 def digest(value: object) -> str:
     """Return a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def code_digest(definition: Any) -> str | None:
-    """Return a hash of a user's class or function, or None for one typed at a prompt."""
-    try:
-        return digest(inspect.getsource(definition))
-    except OSError, TypeError:
-        return None
 
 
 def local_path(path: str | Path) -> Path:
