@@ -2,27 +2,28 @@
 
 import csv
 import io
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tbrnet.features.dataset.parts import part_word
 from tbrnet.features.errors import UserError, some
+from tbrnet.features.headings import Heading, choose_columns, heading_of, likeness
 from tbrnet.features.outputs import write_text
 from tbrnet.features.progress import log
 
 MAX_ROWS = 2_000_000
 MAX_BYTES = 500_000_000
 HEADER_WITHIN_LINES = 50
-HEADINGS = {
-    "path": ("path", "video", "file", "filename", "filepath", "videopath"),
-    "label": ("label", "class"),
-    "group": ("group",),
-    "split": ("split",),
-    "start": ("start",),
-    "end": ("end",),
-}
-COLUMNS = {heading: column for column, headings in HEADINGS.items() for heading in headings}
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)
+TOTAL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt|count|average|合计)"
+    r"( (videos|clips|files))?\s*(:.*|\(.*\))?|\d+ (videos|clips|files)( in total)?",
+    re.IGNORECASE,
+)
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
@@ -33,6 +34,7 @@ class Row:
     where: str
     cells: dict[str, str]
     decimal_comma: bool = False
+    headings: Mapping[str, Heading] = field(default_factory=dict)  # none in a headerless list
 
     def seconds(self, column: str) -> float | None:
         """Read a time: `75.5`, `75,5`, `1:15.5` or `0:01:15.5`."""
@@ -42,14 +44,22 @@ class Row:
         if not self.decimal_comma and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
             raise UserError(
                 f"{self.where}: {column} is {text!r}, where the comma may mark thousands or "
-                "decimals. Write seconds as 1234 or 1.234."
+                "decimals. Write it as 1234 or 1.234."
             )
-        if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|[.,]\d+)([eE][+-]?0?\d)?", text):
+        heading = self.headings[column]
+        unit = heading.unit_seconds or 1
+        if ":" in text and unit != 1:
+            raise UserError(
+                f"{self.where}: {text!r} under {heading.text!r} can be read in two ways. "
+                f"Write a plain number, or h:mm:ss under the heading {column}."
+            )
+        time = re.sub(r"\s*(s|secs?)$", "", text) if unit == 1 else text
+        if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|[.,]\d+)([eE][+-]?0?\d)?", time):
             raise UserError(
                 f"{self.where}: {column} is {text!r}. Write seconds (75.5) or h:mm:ss (0:01:15.5)."
             )
-        places = reversed(text.replace(",", ".").split(":"))
-        return round(sum(float(place) * 60.0**power for power, place in enumerate(places)), 6)
+        places = reversed(time.replace(",", ".").split(":"))
+        return round(unit * sum(float(x) * 60.0**power for power, x in enumerate(places)), 6)
 
 
 def read_lines(path: Path) -> list[str]:
@@ -73,68 +83,123 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_table(path: Path, required: Sequence[str] = ()) -> list[Row]:
-    """Read a table with a `path` column, or headerless `path label` lines."""
-    lines = read_lines(path)
-    try:
-        header = _find_header(lines)
-        rows = list(_with_header(path, lines, *header) if header else _headerless(path, lines))
-    except csv.Error as error:
-        raise UserError(f"{path} is not a well-formed table: {error}. Check its quotes.") from None
+    """Read a text table or a workbook with a `path` column, or headerless `path label` lines."""
+    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES and path.is_file()
+    rows = _from_workbook(path) if is_workbook else _from_text(path)
     if not rows:
         raise UserError(f"{path} lists no video.")
-    if missing := [column for column in required if column not in rows[0].cells]:
+    if missing := [column for column in required if any(column not in row.cells for row in rows)]:
         raise UserError(f"{path} needs a header with the columns path and {some(missing)}.")
     return rows
 
 
-def _column(heading: str) -> str | None:
-    return COLUMNS.get(re.sub(r"[\s_\-]|\(s\w*\)", "", heading.casefold()))
+def _from_text(path: Path) -> list[Row]:
+    lines = read_lines(path)
+    try:
+        header = _find_header(lines)
+        if header is None:
+            return list(_headerless(path, lines))
+        first, delimiter = header
+        reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+        records, line = [], first
+        for cells in reader:
+            records.append((f"{path}, line {line + 1}", cells))
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise UserError(f"{path} is not a well-formed table: {error}. Check its quotes.") from None
+    return _under_header(path, str(path), records, delimiter)
 
 
 def _find_header(lines: list[str]) -> tuple[int, str] | None:
     """Return the line and the delimiter that name the most columns, `path` among them."""
-    best, found = 0, None
+    best, found = (0, 0), None
     for number, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for delimiter in ",;\t| ":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            columns = [_column(cell) for cell in cells if cell.strip()]
-            known = set(columns) - {None}
-            is_prose = delimiter == " " and None in columns
-            if "path" in known and len(known) > best and not is_prose:
-                best, found = len(known), (number, delimiter)
+            is_prose = delimiter == " " and not all(heading_of(c) for c in cells if c.strip())
+            if (score := likeness(cells)) > best and not is_prose:
+                best, found = score, (number, delimiter)
     return found
 
 
-def _with_header(path: Path, lines: list[str], first: int, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-    headings = [cell.strip() for cell in next(reader)]
-    columns = [_column(heading) for heading in headings]
-    for column in filter(None, columns):
-        if columns.count(column) > 1:
-            raise UserError(f"{path} has two columns that mean {column!r}. Remove or rename one.")
-    if unused := [h for h, column in zip(headings, columns, strict=True) if h and not column]:
-        log.warning(f"{path}: not using {some(unused, 9)}; the columns are {', '.join(HEADINGS)}.")
-    line = first + 1
-    for raw in reader:
-        where, line = f"{path}, line {line + 1}", first + reader.line_num
+def _from_workbook(path: Path) -> list[Row]:
+    """Read the one sheet that is a list, or sheets that are named for the parts of a split."""
+    from tbrnet.features.sheets import read_sheets  # pandas takes a second to import
+
+    lists: dict[str, list[Row]] = {}
+    for name, cells in read_sheets(path, MAX_BYTES).items():
+        scores = [likeness(row) for row in cells[:HEADER_WITHIN_LINES]]
+        if scores and max(scores) > (0, 0):
+            sheet = f"{path}, sheet {name!r}"
+            records = [(f"{sheet}, row {number}", row) for number, row in enumerate(cells, 1)]
+            if rows := _under_header(path, sheet, records[scores.index(max(scores)) :], ","):
+                lists[name] = rows
+    if not lists:
+        raise UserError(f"No sheet of {path} lists videos under a header such as path, label.")
+    if len(lists) == 1:
+        return next(iter(lists.values()))
+    if not all(map(part_word, lists)):
+        raise UserError(
+            f"{path} has lists on several sheets: {some(map(repr, lists))}. Join them, hide all "
+            "but one, or name them train, val and test."
+        )
+    return [
+        replace(row, cells=row.cells | {"split": row.cells.get("split") or name})
+        for name, rows in lists.items()
+        for row in rows
+    ]
+
+
+def _under_header(
+    path: Path, table: str, records: list[tuple[str, list[str]]], delimiter: str
+) -> list[Row]:
+    """Name the cells of (place, cells) records, of which the first is the header."""
+    texts = [cell.strip() for cell in records[0][1]]
+    body = []
+    for where, raw in records[1:]:
         cells = [unescape(cell.strip()) for cell in raw]
-        if not any(cells) or cells == headings or cells[0].startswith("# "):
+        if not any(cells) or cells == texts or cells[0].startswith("# "):
             continue
-        if any(cells[len(columns) :]):
+        if any(cells[len(texts) :]):
             raise UserError(
                 f"{where} has more cells than the header. Quote names that hold {delimiter!r}."
             )
-        cells += [""] * len(columns)
-        named = {column: cell for column, cell in zip(columns, cells, strict=False) if column}
+        body.append((where, cells + [""] * (len(texts) - len(cells))))
+    values = [{cells[place] for _, cells in body} for place in range(len(texts))]
+    chosen = choose_columns(table, texts, values)
+    headings = {heading.column: heading for heading in chosen.values()}
+    rows = []
+    for where, cells in body:
+        named = {heading.column: cells[place] for place, heading in chosen.items()}
+        if _is_total(path, where, named["path"], cells, is_last=cells is body[-1][1]):
+            continue
         if any("\n" in cell for cell in named.values()):
             raise UserError(f"{where} has a cell that runs over a line's end. Check its quotes.")
         if not named["path"]:
             raise UserError(f"{where} has no path.")
-        yield Row(where, named, decimal_comma=delimiter != ",")
+        rows.append(Row(where, named, delimiter != ",", headings))
+    return rows
+
+
+def _is_total(table: Path, where: str, name: str, cells: list[str], is_last: bool) -> bool:
+    """Tell a sum under a list from a video, and say so. A clip may be named `total` or `12`."""
+    first = next(filter(None, cells))
+    if TOTAL.fullmatch(name):
+        found = is_last or "total" in name.casefold()
+    elif not name or (name.isdigit() and is_last):
+        is_figures = not any(re.search(r"[^\d\s.,:]", cell) for cell in cells)
+        found = bool(TOTAL.fullmatch(first)) or (is_last and is_figures and not name)
+    else:
+        return False
+    if not found or (name and os.path.lexists(table.parent / name)):
+        return False
+    log.info(f"{where} ({first}) is taken for a total, not for a video.")
+    return True
 
 
 def _headerless(path: Path, lines: list[str]) -> Iterator[Row]:
     """MMAction2's lists: `file label`, `folder frame-count label`, or a path alone."""
+    last = max((number for number, line in enumerate(lines, start=1) if line.strip()), default=0)
     for number, line in enumerate(lines, start=1):
         text, where = line.strip(), f"{path}, line {number}"
         if not text or text.startswith("# "):
@@ -142,14 +207,19 @@ def _headerless(path: Path, lines: list[str]) -> Iterator[Row]:
         if re.search(r"\.\w{2,4}\"?\s*[,;|]", text):
             raise UserError(f"{where} has several cells, but no header names them. Add path,label.")
         if re.search(r"\.\w{2,4}\s+\d+\s+\d+(\s+\d+)*$", text):
-            raise UserError(f"{where} gives a video several labels; tbrnet takes one.")
+            raise several_labels(where)
         found = (
             re.fullmatch(r"(.+\.[A-Za-z]\w{1,3})()", text)
             or re.fullmatch(r"(.+\.[A-Za-z]\w{1,3})\s+(.+)", text)
             or re.fullmatch(r"(.+?)(?:\s+\d+)?\s+(\S+)", text)
         )
         name, label = found.groups() if found else (text, "")
-        yield Row(where, {"path": name.strip('"'), "label": label})
+        if not _is_total(path, where, name, [text], is_last=number == last):
+            yield Row(where, {"path": name.strip('"'), "label": label})
+
+
+def several_labels(where: str) -> UserError:
+    return UserError(f"{where} gives a video several labels; tbrnet takes one.")
 
 
 def escape(text: str) -> str:

@@ -2,18 +2,25 @@
 
 import json
 import os
-import posixpath
 from collections.abc import Iterable, Iterator
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
-from tbrnet.features.dataset.frames import FLOW_ROOT, IMAGE, RGB_ROOT
+from tbrnet.features.dataset.frames import (
+    FLOW_ROOT,
+    IMAGE,
+    RGB_ROOT,
+    frame_files,
+    is_stack,
+    stacks_among,
+)
 from tbrnet.features.dataset.parts import split_folders
-from tbrnet.features.dataset.video import PARTS, Video, clean_text, cut_name
+from tbrnet.features.dataset.rows import DATA_FOLDERS, listed_videos
+from tbrnet.features.dataset.video import Video, clean_text
 from tbrnet.features.errors import UserError, some
 from tbrnet.features.outputs import CLUTTER, FORMATS
 from tbrnet.features.progress import log
-from tbrnet.features.tables import MAX_ROWS, Row, read_table
+from tbrnet.features.tables import LIST_SUFFIXES, MAX_ROWS
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".flv", ".gif", ".h264", ".hevc", ".m2ts"}
@@ -26,18 +33,28 @@ SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", *CLUTTER}
 
 
 def list_videos(source: Path | str) -> list[Video]:
-    """List a folder or a table of videos, sorted by name. No video is opened."""
+    """List a folder or a table of videos, sorted by name. No video is decoded."""
     source = Path(source)
     if source.is_dir():
         videos = _from_folder(source)
-    elif suffix(source.name) in VIDEO_SUFFIXES:
+    elif suffix(source.name) in VIDEO_SUFFIXES or is_stack(source):
         raise UserError(f"{source} is one video. Give its folder, or a CSV list.")
     elif source.exists():
-        videos = _from_table(source)
+        videos = listed_videos(source)
     else:
         raise UserError(f"{source} does not exist. Give a folder of videos, or a CSV list.")
     check_labels(videos)
     return sorted(videos, key=lambda video: video.name)
+
+
+def names_several(path: Path) -> bool:
+    """Tell a list or a folder of videos from one video, which may be a folder of frames."""
+    if not path.is_dir():
+        return path.is_file() and suffix(path.name) in LIST_SUFFIXES
+    names = [entry.name for entry in path.iterdir()]
+    if any((path / name).is_dir() or suffix(name) in VIDEO_SUFFIXES for name in names):
+        return True
+    return bool(stacks_among(path, names)) or not frame_files(path).rgb
 
 
 def suffix(name: str) -> str:
@@ -85,7 +102,17 @@ def _from_folder(root: Path) -> list[Video]:
         )
     if others:
         log.info(f"Left out, as not named like videos: {some(map(clean_text, sorted(others)))}.")
-    return from_layout(paths, root)
+    tops = {name.partition("/")[0] if "/" in name else "" for name in paths}
+    return _from_data_set(paths, root) if tops <= set(DATA_FOLDERS) else from_layout(paths, root)
+
+
+def _from_data_set(paths: dict[str, str], root: Path) -> list[Video]:
+    """Read MMAction2's layout, where `videos/` is no class and `rawframes/` repeats it."""
+    top = next(top for top in DATA_FOLDERS if any(name.startswith(top) for name in paths))
+    inside = {name.partition("/")[2]: path for name, path in paths.items() if name.startswith(top)}
+    if len(inside) < len(paths):
+        log.info(f"Reading {root / top}, and not the frames in {root / DATA_FOLDERS[1]}.")
+    return [replace(v, name=f"{top}/{v.name}") for v in from_layout(inside, root / top)]
 
 
 def _walk(
@@ -110,6 +137,10 @@ def _walk(
             yield prefix + entry.name, entry.path
         else:
             rest.append(entry.name)
+    for name in stacks_among(Path(folder), rest):
+        found = True
+        rest.remove(name)
+        yield prefix + name, str(Path(folder, name))
     if prefix and not found and any(IMAGE.fullmatch(name) for name in rest):
         yield prefix[:-1], folder
     else:
@@ -130,68 +161,3 @@ def _marks_our_folder(entry: os.DirEntry[str]) -> bool:
         return manifest["kind"] == MANIFESTS[entry.name] and isinstance(manifest["format"], int)
     except OSError, ValueError, LookupError, TypeError:
         return False
-
-
-def typed_path(row: Row) -> str:
-    """Return a row's path with forward slashes, and without `./`."""
-    return posixpath.normpath(clean_text(row.cells["path"]).replace("\\", "/"))
-
-
-def typed_part(row: Row) -> str:
-    part = row.cells.get("split", "")
-    if part and part.casefold() not in PARTS:
-        raise UserError(f"{row.where}: the split is {part!r}. Write train, val or test.")
-    return PARTS.get(part.casefold(), "")
-
-
-def _from_table(table: Path) -> list[Video]:
-    root = table.absolute().parent
-
-    @cache
-    def entries(folder: Path) -> dict[str, list[Path]]:
-        spelled: dict[str, list[Path]] = {}
-        for entry in folder.iterdir() if folder.is_dir() else ():
-            spelled.setdefault(clean_text(entry.name).casefold(), []).append(entry)
-        return spelled
-
-    def on_disk(path: Path) -> Path:
-        """Follow a path typed in another letter case, where only one file fits."""
-        if os.path.lexists(path) or path == path.parent:
-            return path
-        parent = on_disk(path.parent)
-        matches = entries(parent).get(path.name.casefold(), [])
-        return matches[0] if len(matches) == 1 else parent / path.name
-
-    videos: dict[str, Video] = {}
-    for row in read_table(table):
-        path = on_disk(root / typed_path(row))
-        file = path.relative_to(root) if path.is_relative_to(root) else path
-        start, end = row.seconds("start"), row.seconds("end")
-        if end is not None and end <= (start or 0):
-            raise UserError(f"{row.where}: the cut ends at {end:g} s, not after its start.")
-        video = Video(
-            name=cut_name(clean_text(file.as_posix()), start, end),
-            path=str(path),
-            label=clean_text(row.cells.get("label", "")),
-            group=clean_text(row.cells.get("group", "")),
-            part=typed_part(row),
-            start=start if end is None else start or 0.0,
-            end=end,
-        )
-        first = videos.setdefault(video.name, video)
-        for what, field in (("labels", "label"), ("splits", "part"), ("groups", "group")):
-            agree(row, video.name, what, getattr(first, field), getattr(video, field))
-    if not any(os.path.lexists(video.path) for video in videos.values()):
-        raise UserError(
-            f"None of the files in {table} exists ({some(videos)}). "
-            "Paths are read from the list's own folder, under a header such as path,label."
-        )
-    return list(videos.values())
-
-
-def agree(row: Row, name: str, what: str, first: str, second: str) -> None:
-    """Refuse a video that two rows describe differently."""
-    if first != second:
-        raise UserError(
-            f"{row.where}: {name} is listed with two {what}, {first!r} and {second!r}. Keep one."
-        )

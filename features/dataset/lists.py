@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, agree, suffix, typed_part, typed_path
+from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, suffix
+from tbrnet.features.dataset.parts import parts_of
+from tbrnet.features.dataset.rows import agree, refuse_several_labels, typed_parts, typed_path
 from tbrnet.features.dataset.video import Video, clean_text, cut_name
 from tbrnet.features.errors import UserError, some
-from tbrnet.features.tables import Row, read_lines, read_table
+from tbrnet.features.tables import LIST_SUFFIXES, Row, read_lines, read_table
 
 HMDB_LIST = re.compile(r"(.+)_test_split(\d+)\.txt", re.IGNORECASE)
 HMDB_TAGS = {"0": "unused", "1": "train", "2": "test"}
-PART_LIST = re.compile(r"(?:.*[_.-])?(train|val|test)\D*(\d*)\D*\.(?:txt|csv)", re.IGNORECASE)
+PART_LIST = re.compile(r"(?:.*[_.-])?(train|val|test)\D*(\d*)\D*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Matcher:
         found = found or next((self.whole[tail] for tail in tails if tail in self.whole), [])
         found = [index for index in found if self.videos[index].name.endswith(cut)]
         found = [index for index in found if self.videos[index].file == name] or found
+        if not found:
+            refuse_several_labels(row, lambda shorter: self.ending.get(_tails(shorter)[-1]))
         if len(files := {self.videos[index].file for index in found}) > 1:
             raise UserError(f"{row.where}: {name} fits {some(sorted(files))}. Give the whole path.")
         return found
@@ -106,15 +110,15 @@ class Matcher:
         return assigned
 
 
+def _cell(row: Row, column: str) -> str:
+    return clean_text(row.cells.get(column, ""))
+
+
 def _table_entries(path: Path, required: str) -> list[Entry]:
+    rows = read_table(path, [required])
     return [
-        Entry(
-            row,
-            clean_text(row.cells.get("label", "")),
-            clean_text(row.cells.get("group", "")),
-            typed_part(row),
-        )
-        for row in read_table(path, [required])
+        Entry(row, _cell(row, "label"), _cell(row, "group"), part)
+        for row, part in zip(rows, typed_parts(rows), strict=True)
     ]
 
 
@@ -148,11 +152,8 @@ def apply_splits(
 
 def _folder_entries(folder: Path) -> dict[int, list[Entry]]:
     """Read UCF101's, HMDB51's or MMAction2's lists, also from the folder that they unpack to."""
-    files = sorted(
-        path
-        for path in (*folder.glob("*"), *folder.glob("*/*"))
-        if not path.name.startswith(".") and PART_LIST.fullmatch(path.name)
-    )
+    # MMAction2 keeps the official lists in `annotations/`, below its own.
+    files = _part_lists(folder.glob("*")) or _part_lists(folder.glob("*/*"))
     if len(homes := {path.parent for path in files}) != 1:
         found = f"lists in {some(sorted(homes))}" if homes else "no split lists"
         raise UserError(
@@ -160,17 +161,29 @@ def _folder_entries(folder: Path) -> dict[int, list[Entry]]:
             "CLASS_test_split1.txt, or with train.txt and test.txt."
         )
     lists: dict[int, list[Entry]] = {}
-    for path in files:
+    for path, (part, number) in files.items():
         if match := HMDB_LIST.fullmatch(path.name):
             lists.setdefault(int(match[2]), []).extend(_hmdb_entries(path, match[1]))
-        elif match := PART_LIST.fullmatch(path.name):
-            for row in read_table(path):
-                named, own = Path(typed_path(row)).parent.name, row.cells.get("label", "")
-                # UCF101's test lists have no label, and its training lists a number.
-                label = named if "list" in path.name[:9].lower() and named else own or named
-                entry = Entry(row, label, row.cells.get("group", ""), match[1].lower())
-                lists.setdefault(int(match[2] or 1), []).append(entry)
+            continue
+        for row in read_table(path):
+            named, own = Path(typed_path(row)).parent.name, _cell(row, "label")
+            # UCF101's test lists have no label, and its training lists a number.
+            label = named if "list" in path.name[:9].lower() and named else own or named
+            lists.setdefault(number, []).append(Entry(row, label, _cell(row, "group"), part))
     return lists
+
+
+def _part_lists(paths: Iterable[Path]) -> dict[Path, tuple[str, int]]:
+    """Return the part and the split's number of each file that is named like a split's list."""
+    # Excel keeps `~$name` beside a workbook that is open.
+    tables = [p for p in paths if suffix(p.name) in LIST_SUFFIXES and p.name[0] not in ".~"]
+    parts, found = parts_of(path.stem for path in tables), {}
+    for path in sorted(tables):
+        if path.stem in parts:
+            found[path] = parts[path.stem], 1
+        elif match := PART_LIST.fullmatch(path.stem):
+            found[path] = match[1].lower(), int(match[2] or 1)
+    return found
 
 
 def _hmdb_entries(path: Path, label: str) -> list[Entry]:

@@ -6,6 +6,7 @@ import pytest
 from tbrnet import UserError
 from tbrnet.extract.training.cache import cache_folder
 from tbrnet.features.dataset.listing import list_videos
+from tbrnet.features.dataset.lists import apply_splits
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
 
@@ -78,6 +79,39 @@ def test_a_class_may_be_named_like_a_split(tmp_path, folders):
 def test_folders_that_may_be_splits_or_classes_are_a_question(tmp_path, folders):
     with pytest.raises(UserError, match="splits or classes"):
         list_videos(tree(tmp_path, *(f"{folder}/1.mp4" for folder in folders)))
+
+
+def test_mmaction2s_layout(tmp_path):
+    clips = {"train": "Run/a", "val": "Walk/b"}
+    for label, (part, clip) in enumerate(clips.items()):
+        tree(tmp_path, f"videos/{clip}.avi", f"rawframes/{clip}/img_1.jpg", "annotations/x")
+        (tmp_path / f"ucf101_{part}_split_2_videos.txt").write_text(f"{clip}.avi {label}\n")
+        (tmp_path / f"ucf101_{part}_split_2_rawframes.txt").write_text(f"{clip} 1 {label}\n")
+    (tmp_path / "annotations/trainlist02.txt").write_text("Run/a.avi 1\n")
+
+    for table, path in {
+        "ucf101_val_split_2_videos.txt": "videos/Walk/b.avi",
+        "ucf101_val_split_2_rawframes.txt": "rawframes/Walk/b",
+        "annotations/trainlist02.txt": "videos/Run/a.avi",
+    }.items():
+        assert [Path(video.path) for video in list_videos(tmp_path / table)] == [tmp_path / path]
+    for source in (tmp_path, tmp_path / "videos", tmp_path / "rawframes"):
+        videos, parts = apply_splits(list_videos(source), tmp_path, [])
+        assert [(v.label, v.subfolder) for v in videos] == [("Run", ""), ("Walk", "")]
+        assert parts == {2: ["train", "val"]}
+
+
+def test_a_list_finds_the_folder_of_its_part(tmp_path):
+    tree(tmp_path, "videos_train/1.mp4", "videos_val/1.mp4")
+    (table := tmp_path / "kinetics400_val_list_videos.txt").write_text("1.mp4 0\n")
+    assert list_videos(table)[0].path == str(tmp_path / "videos_val/1.mp4")
+
+
+def test_split_lists_as_people_name_them(tmp_path):
+    videos = list_videos(tree(tmp_path, "a/1.mp4", "a/2.mp4", "a/3.mp4"))
+    for number, name in enumerate(["training.txt", "dev.tsv", "eval.csv"], start=1):
+        (tmp_path / name).write_text(f"a/{number}.mp4\n")
+    assert apply_splits(videos, tmp_path, [])[1] == {1: ["train", "val", "test"]}
 
 
 def test_our_own_folders_are_no_classes(tmp_path):
