@@ -24,6 +24,7 @@ TOTAL = re.compile(
     r"( (videos|clips|files))?\s*(:.*|\(.*\))?|\d+ (videos|clips|files)( in total)?",
     re.IGNORECASE,
 )
+COMMENTS = ("# ", "```")
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
@@ -41,13 +42,15 @@ class Row:
         text = self.cells.get(column, "")
         if not text:
             return None
-        if not self.decimal_comma and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise UserError(
-                f"{self.where}: {column} is {text!r}, where the comma may mark thousands or "
-                "decimals. Write it as 1234 or 1.234."
-            )
         heading = self.headings[column]
         unit = heading.unit_seconds or 1
+        # Milliseconds run into thousands, which some countries mark with a point.
+        marks = "," if not self.decimal_comma else ".," if unit < 1 else ""
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and text[-4] in marks:
+            raise UserError(
+                f"{self.where}: {column} is {text!r}, where {text[-4]!r} may mark thousands or "
+                "decimals. Write it as 1234 or 1.2340."
+            )
         if ":" in text and unit != 1:
             raise UserError(
                 f"{self.where}: {text!r} under {heading.text!r} can be read in two ways. "
@@ -158,7 +161,7 @@ def _under_header(
     body = []
     for where, raw in records[1:]:
         cells = [unescape(cell.strip()) for cell in raw]
-        if not any(cells) or cells == texts or cells[0].startswith("# "):
+        if not any(cells) or cells == texts or cells[0].startswith(COMMENTS):
             continue
         if any(cells[len(texts) :]):
             raise UserError(
@@ -202,7 +205,7 @@ def _headerless(path: Path, lines: list[str]) -> Iterator[Row]:
     last = max((number for number, line in enumerate(lines, start=1) if line.strip()), default=0)
     for number, line in enumerate(lines, start=1):
         text, where = line.strip(), f"{path}, line {number}"
-        if not text or text.startswith("# "):
+        if not text or text.startswith(COMMENTS):
             continue
         if re.search(r"\.\w{2,4}\"?\s*[,;|]", text):
             raise UserError(f"{where} has several cells, but no header names them. Add path,label.")

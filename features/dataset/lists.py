@@ -97,6 +97,8 @@ class Matcher:
                 agree(entry.row, name, "splits", first.part, entry.part)
                 agree(entry.row, name, "labels", first.label, entry.label)
                 agree(entry.row, name, "groups", first.group, entry.group)
+        if not entries:
+            raise UserError(f"{source} has a split whose lists are empty. Restore or remove them.")
         if not assigned:
             raise UserError(
                 f"{source} names none of the videos: it has {typed_path(entries[0].row)}, "

@@ -114,6 +114,12 @@ def test_split_lists_as_people_name_them(tmp_path):
     assert apply_splits(videos, tmp_path, [])[1] == {1: ["train", "val", "test"]}
 
 
+def test_an_empty_split_list_is_named(tmp_path):
+    videos = list_videos(tree(tmp_path, "a/1.mp4", "a_test_split1.txt"))
+    with pytest.raises(UserError, match="empty"):
+        apply_splits(videos, tmp_path, [])
+
+
 def test_our_own_folders_are_no_classes(tmp_path):
     tree(tmp_path, "a/clip/img_1.jpg", "a/clip/img_2.jpg")
     for kind in ("run", "encoder", "store"):
