@@ -1,6 +1,6 @@
 """One video as an encoder needs it: the sampled frames and their flow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
-from tbrnet.extract.video.folder import FrameFolder
+from tbrnet.extract.video.folder import FrameFolder, ImageStack
 from tbrnet.extract.video.geometry import Frame, Image
 from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
 from tbrnet.features.dataset import signatures
+from tbrnet.features.dataset.frames import is_stack
 from tbrnet.features.dataset.identity import hashes_of, stamp_of
 from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
@@ -24,7 +25,7 @@ THUMBNAIL_HEIGHT = 96
 # The frames of a signature, whatever the encoder. Most are among the default encoder's own.
 SIGNED = Sampling(segments=signatures.MOMENTS, frames=4, flow=None, spacing="within")
 
-Source = VideoFile | FrameFolder
+Source = VideoFile | FrameFolder | ImageStack
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Clip:
     signature: str  # empty for a single segment
     #: For TV-L1, which runs on the encoder's device: `flow` holds grey pairs, and this their scale.
     pending: NDArray[np.float64] | None = None
+    #: Whether a store of format 1 holds other frames, flow or times for this video or cut.
+    is_reinterpreted: bool = False
 
     def thumbnail(self) -> bytes:
         """Return the middle frame as a JPEG."""
@@ -97,21 +100,39 @@ def read_clip(
         frames |= source.read(sorted(lacking))
 
     images = {number: frames[number].image for number in seen}
-    height, width = images[min(seen)].shape[:2]
-    for number, image in images.items():
-        if image.shape[:2] != (height, width):  # the picture's shape changes midway
-            images[number] = np.asarray(cv2.resize(image, (width, height)), np.uint8)
     flow, pending = _flow(source, images, choice, sampling, alive)
     # Another machine's copy of the file has another stamp, but the same content.
     is_same = video.stamp in ("", stamp) or _content(video.path, stamp) == video.content
     if not is_same or stamp_of(video.path) != stamp:
         raise VideoError("the file changed while it was being read")
-    rgb = np.array([[images[number] for number in segment] for segment in choice.frames])
+    shape = _largest(image.shape for image in images.values())
+    rgb = np.array([[_padded(images[number], shape) for number in own] for own in choice.frames])
     signature = ""
     if len(signed):
         glances = np.array([[frames[n].glance for n in moment] for moment in signed], np.float32)
         signature = signatures.signature_of(glances.mean(axis=1))
-    return Clip(rgb=rgb, flow=flow, times=choice.bounds, signature=signature, pending=pending)
+    changes_shape = len({frame.image.shape for frame in frames.values()}) > 1
+    return Clip(
+        rgb=rgb,
+        flow=flow,
+        times=choice.bounds,
+        signature=signature,
+        pending=pending,
+        is_reinterpreted=changes_shape or source.is_reinterpreted(video.end),
+    )
+
+
+def _largest(shapes: Iterable[tuple[int, ...]]) -> tuple[int, int]:
+    heights, widths = zip(*(shape[:2] for shape in shapes), strict=True)
+    return max(heights), max(widths)
+
+
+def _padded[T: np.generic](image: NDArray[T], shape: tuple[int, int]) -> NDArray[T]:
+    """Centre a picture on black. Where a clip turns midway, each part keeps its own framing."""
+    if image.shape[:2] == shape:
+        return image
+    rows, columns = shape[0] - image.shape[0], shape[1] - image.shape[1]
+    return np.pad(image, [(n // 2, n - n // 2) for n in (rows, columns, 0)])
 
 
 @lru_cache(maxsize=1024)
@@ -121,7 +142,9 @@ def _content(path: str, stamp: str) -> str:
 
 @lru_cache(maxsize=1)  # cuts of one long recording come one after another
 def _open(path: str, stamp: str, sampling: Sampling, alive: Callable[[], None]) -> Source:
-    return (FrameFolder if Path(path).is_dir() else VideoFile)(Path(path), sampling, alive)
+    if Path(path).is_dir():
+        return FrameFolder(Path(path), sampling, alive)
+    return (ImageStack if is_stack(Path(path)) else VideoFile)(Path(path), sampling, alive)
 
 
 def _flow(
@@ -132,15 +155,20 @@ def _flow(
     alive: Callable[[], None],
 ) -> tuple[NDArray[np.int8], NDArray[np.float64] | None]:
     shrink = sampling.flow_size / sampling.size
-    height, width = (round(side * shrink) for side in images[choice.frames[0, 0]].shape[:2])
-    packed = np.zeros((*choice.pairs.shape[:2], height, width, 2), np.int8)
+
+    def size(number: int) -> tuple[int, int]:
+        height, width = images[number].shape[:2]
+        return round(width * shrink), round(height * shrink)
+
+    shape = _largest(size(number)[::-1] for number in images)
+    packed = np.zeros((*choice.pairs.shape[:2], *shape, 2), np.int8)
     if sampling.flow is None:
         return packed, None
 
     @cache
     def grey(number: int) -> Image:
         image = cv2.cvtColor(images[number], cv2.COLOR_RGB2GRAY)
-        return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
+        return np.asarray(cv2.resize(image, size(number), interpolation=cv2.INTER_AREA))
 
     estimate = estimator(sampling.flow) if sampling.flow in DIS_PRESETS else None
 
@@ -151,18 +179,16 @@ def _flow(
             return np.stack([grey(first), grey(second)], axis=-1).view(np.int8)
         if not isinstance(source, FrameFolder):
             raise VideoError("--flow precomputed needs a folder of frames with flow images")
-        return pack(
-            np.asarray(cv2.resize(source.stored_flow(first, second), (width, height))), scale
-        )
+        return pack(np.asarray(cv2.resize(source.stored_flow(first, second), size(first))), scale)
 
     scales = np.zeros(choice.pairs.shape[:2])
     for first, second in np.unique(choice.pairs.reshape(-1, 2), axis=0).tolist():
         alive()
-        if first != second:
+        if first != second and size(first) == size(second):  # a turn of the picture is no motion
             steps = (source.times[second] - source.times[first]) / sampling.step_seconds
             where, scale = (
                 (choice.pairs == (first, second)).all(axis=-1),
                 FLOW_CROP / sampling.flow_size / steps,
             )
-            packed[where], scales[where] = field(first, second, scale), scale
+            packed[where], scales[where] = _padded(field(first, second, scale), shape), scale
     return packed, scales if sampling.flow == "tvl1" else None

@@ -6,21 +6,29 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
+import cv2
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from tbrnet.extract.video import colour
+from tbrnet.extract.video.clock import Clock, Stamps, showing_order
 from tbrnet.extract.video.containers import is_truncated
-from tbrnet.extract.video.geometry import MAX_SIDE, Frame, check_resolution, window
+from tbrnet.extract.video.geometry import MAX_SIDE, Frame, Image, check_resolution, window
+from tbrnet.extract.video.levels import Levels, extremes, holds_counts, surveyed
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.extract.video.tracks import main_track, video_tracks
 from tbrnet.features.errors import VideoError
 
 MAX_HOURS = 48
 MAX_FRAMES = 10_000_000
 DECODE_WHOLE_FRAMES = 600  # up to here every frame is decoded, and so checked
+# Where pieces of a transport stream are joined, FFmpeg flags a packet this near the next key frame.
+JOINT_PACKETS = 2
 OPTIONS = {
     # Playlists (HLS, DASH, concat) name other files and addresses; these formats hold their own.
     "format_whitelist": "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,"
@@ -37,53 +45,73 @@ class VideoFile:
         self.path, self.sampling, self.alive = path, sampling, alive
         self.scaler = VideoReformatter()
         self.is_counted = False
+        self.levels = Levels()
         size = path.stat().st_size
         if size == 0:
             raise VideoError("the file is empty")
         with path.open("rb") as file:
             if is_truncated(file, size):
                 raise VideoError("the file is damaged: it is truncated, shorter than it declares")
-        with self._open() as (container, stream):
-            check_resolution(stream.codec_context.width, stream.codec_context.height)
-            self.tick = float(stream.time_base or 0)
-            self.rate = float(stream.guessed_rate or stream.average_rate or sampling.fps)
-            self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
-            self._index(container, stream)
+        with self._container() as container:
+            tracks, self.track = video_tracks(container), main_track(container).index
+            self.is_corrected = self.track != tracks[0].index
+            if len(tracks) == 1:
+                self._index(container)
+        if len(tracks) > 1:
+            with self._container() as container:
+                self._index(container)
+        if self.holds_counts:
+            spans = self._read(surveyed(len(self.times)), lambda x: extremes(self._deep(x)))
+            self.levels = Levels.fit(spans.values())
+            self.is_corrected |= self.levels != Levels()
+
+    def is_reinterpreted(self, end: float | None) -> bool:
+        """See `Clip.is_reinterpreted`. The clock beyond a cut's `end` does not bear on it."""
+        until = None if end is None else int(np.searchsorted(self.times, end)) + 1
+        return self.is_corrected or not np.array_equal(self.times[:until], self.literal[:until])
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    def _container(self) -> Iterator[InputContainer]:
         with self.path.open("rb") as file:
             try:
                 container = av.open(file, "r", options=OPTIONS)
             except av.FFmpegError, OSError:
                 raise VideoError("it is not a video, or its header is damaged") from None
             with container:
-                cover = av.stream.Disposition.attached_pic
-                streams = [s for s in container.streams.video if not s.disposition & cover]
-                if not streams:
-                    only = ", only sound" if container.streams.audio else ""
-                    raise VideoError(f"it has no video stream{only}")
-                if streams[0].codec_context is None:
-                    raise VideoError("FFmpeg has no decoder for its codec")
-                streams[0].codec_context.thread_count = 1
                 try:
-                    yield container, streams[0]
+                    yield container
                 except av.FFmpegError as error:
                     raise VideoError(f"the file is damaged: {error.strerror}") from None
 
-    def _index(self, container: InputContainer, stream: av.VideoStream) -> None:
-        """Read every packet's time stamp, without decoding."""
+    def _stream(self, container: InputContainer) -> av.VideoStream:
+        stream = container.streams[self.track]
+        assert isinstance(stream, av.VideoStream)
+        stream.codec_context.thread_count = 1
+        return stream
+
+    def _index(self, container: InputContainer) -> None:
+        """Read the track's header and every packet's time stamp, without decoding."""
+        stream = self._stream(container)
+        check_resolution(stream.codec_context.width, stream.codec_context.height)
+        self.clock = Clock(container, stream, self.sampling.fps)
+        self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.holds_counts = holds_counts(stream.codec_context.format)
         declared = (container.duration or 0) / av.time_base
         _check_length(declared, 0)
-        stamps, keys, count, end = array("q"), array("q"), 0, 0.0
+        stamps, are_keys, keys, count, end = array("q"), array("b"), array("q"), 0, 0.0
+        broken: int | None = None
         for packet in container.demux():
             self.alive()
             if packet.pts is not None and packet.time_base:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream_index != stream.index or not packet.size:
                 continue
-            if packet.is_corrupt:
-                raise VideoError("the file is damaged or truncated: a packet is incomplete")
+            if packet.is_corrupt and broken is None:
+                broken = count
+            if broken is not None:
+                if not self.clock.may_jump or count > broken + JOINT_PACKETS:
+                    break
+                broken = None if packet.is_keyframe and count > broken else broken
             if packet.pts is not None and packet.is_keyframe:
                 keys.append(packet.pts)
             if not packet.is_discard:
@@ -91,39 +119,46 @@ class VideoFile:
                 _check_length(0, count)
                 if packet.pts is not None:
                     stamps.append(packet.pts)
+                    are_keys.append(packet.is_keyframe)
+        if broken is not None:
+            raise VideoError("the file is damaged or truncated: a packet is incomplete")
         if count == 0:
             raise VideoError("it has no frames")
         if container.format.name in ("flv", "asf", "nut", "mxf") and end < declared * 0.95 - 0.2:
             raise VideoError(f"the file is truncated: it ends at {end:.1f} of {declared:.1f} s")
         self.stamps, self.keys = np.unique(stamps), np.unique(keys)
-        self.can_seek = len(self.stamps) == count and len(self.keys) > 0
-        self.times = self._times(self.stamps, count)
+        self.shown = showing_order(stamps, are_keys)
+        self.is_one_piece = bool((np.diff(self.shown) >= 0).all())
+        self.can_seek = len(self.stamps) == count and len(self.keys) > 0 and self.is_one_piece
+        self._set_times(self.stamps, self.shown, count)
 
-    def _times(self, stamps: NDArray[np.int64], count: int) -> NDArray[np.float64]:
-        """Trust time stamps only if every frame has one and they rise."""
-        if len(stamps) == count and self.tick and (np.diff(stamps) > 0).all():
-            times = (stamps - stamps[0]) * self.tick
-        else:
-            times = np.arange(count) / self.rate
-        _check_length(times[-1], count)
-        return np.asarray(times, np.float64)
+    def _set_times(self, stamps: Stamps, shown: Stamps, count: int) -> None:
+        self.literal = self.clock.literal(stamps, count)
+        self.times = self.clock.played(self.literal, shown)
+        _check_length(self.times[-1], count)
 
     def read(self, wanted: list[int]) -> dict[int, Frame]:
         """Return the frames with these rising numbers, as RGB windows."""
+        return self._read(wanted, self._image)
+
+    def _read[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
         count = len(self.times)
         if self.can_seek and (count > DECODE_WHOLE_FRAMES or wanted[-1] - wanted[0] < count / 2):
             try:
-                return self._seek(wanted)
+                return self._seek(wanted, convert)
             except LookupError, VideoError:  # decoding from the start tells whose fault it is
                 self.can_seek = False
-        return self._decode_in_order(set(wanted))
+        return self._decode_in_order(set(wanted), convert)
 
-    def _decode_in_order(self, wanted: set[int]) -> dict[int, Frame]:
+    def _decode_in_order[T](
+        self, wanted: set[int], convert: Callable[[av.VideoFrame], T]
+    ) -> dict[int, T]:
         images, stamps, count = {}, array("q"), 0
-        with self._open() as (container, stream):
+        with self._container() as container:
+            stream = self._stream(container)
             for frame in self._frames(container, stream):
                 if count in wanted:
-                    images[count] = self._image(frame)
+                    images[count] = convert(frame)
                 if self.is_counted and len(images) == len(wanted):
                     return images
                 if frame.pts is not None:
@@ -131,14 +166,21 @@ class VideoFile:
                 count += 1
         if count == 0 or self.is_counted:
             raise VideoError("the file is damaged: its frames do not decode")
-        self.times, self.is_counted = self._times(np.asarray(stamps), count), True
+        decoded = np.asarray(stamps, np.int64)
+        if self.is_one_piece:
+            shown = np.sort(decoded)
+        else:  # where frames were lost between pieces, only their own stamps are left
+            shown = self.shown if len(self.shown) == count else decoded
+        self._set_times(decoded, shown, count)
+        self.is_counted = True
         self.can_seek = self.can_seek and np.array_equal(stamps, self.stamps)
         return images
 
-    def _seek(self, wanted: list[int]) -> dict[int, Frame]:
+    def _seek[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
         """Decode from the key frame before each wanted frame. LookupError if the stamps lie."""
-        images: dict[int, Frame] = {}
-        with self._open() as (container, stream):
+        images: dict[int, T] = {}
+        with self._container() as container:
+            stream = self._stream(container)
             frames: Iterator[av.VideoFrame] = iter(())
             position = None
             for number in wanted:
@@ -155,7 +197,7 @@ class VideoFile:
                         break
                 if position != number:
                     raise LookupError
-                images[number] = self._image(frame)
+                images[number] = convert(frame)
         return images
 
     def _from_key(
@@ -190,14 +232,23 @@ class VideoFile:
         shown_width, shown_height = (frame.width * self.pixel_aspect, frame.height)[::order]
         view = window(shown_width, shown_height, self.sampling.size, self.sampling)
         width, height = (view.width, view.height)[::order]
-        scaled = self.scaler.reformat(
-            frame, width, height, "rgb24", interpolation="AREA", threads=1
-        )
-        image = np.asarray(scaled.to_ndarray(), np.uint8)
+        image = self._rgb(frame, width, height)
         if order < 0:
             image, a, d = image.swapaxes(0, 1), c, b
         image = image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
         return view.cut(image)
+
+    def _rgb(self, frame: av.VideoFrame, width: int, height: int) -> Image:
+        if self.levels == Levels():
+            self.is_corrected |= not colour.is_plain(frame)
+            return colour.to_rgb(frame, width, height, self.scaler)
+        image = self.levels.show(self._deep(frame))
+        image = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
+        return image if image.ndim == 3 else np.stack([image] * 3, axis=-1)
+
+    def _deep(self, frame: av.VideoFrame) -> NDArray[Any]:
+        check_resolution(frame.width, frame.height)
+        return frame.to_ndarray(format="rgb48le" if frame.format.is_rgb else "gray16le", threads=1)
 
 
 def _check_length(seconds: float, frames: int) -> None:

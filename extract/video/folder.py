@@ -1,71 +1,158 @@
-"""Frames, and precomputed flow, from a folder of numbered images."""
+"""Frames from images, through Pillow: a folder with its precomputed flow, or a stack's pages."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as Pillow
-from PIL import ImageOps
+from PIL import ImageFile, ImageOps, ImageSequence
 
+from tbrnet.extract.video.clock import Times
 from tbrnet.extract.video.geometry import Frame, Image, Window, check_resolution, window
+from tbrnet.extract.video.levels import Levels, extremes, surveyed
+from tbrnet.extract.video.numbering import timed_images
 from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.dataset.frames import frame_files
-from tbrnet.features.errors import VideoError, some
+from tbrnet.features.dataset.frames import FORMATS, frame_files, is_stack
+from tbrnet.features.errors import VideoError
 
 
-class FrameFolder:
-    """One clip, shown at `sampling.fps`. A gap in the numbers is a gap in time."""
+class Images(ABC):
+    """A clip of still images. A subclass says where they are and when they are shown."""
 
-    def __init__(self, path: Path, sampling: Sampling, alive: Callable[[], None]) -> None:
-        self.sampling, self.alive, self.files = sampling, alive, frame_files(path)
-        if not self.files.rgb:
-            raise VideoError("the folder holds no numbered frames")
-        if len(self.files.rgb) > 1:
-            names = some(images[0][1].name for images in self.files.rgb.values())
-            raise VideoError(f"the folder holds several sequences ({names}); give each its own")
-        (self.images,) = self.files.rgb.values()
-        numbers = np.array([number for number, _ in self.images], np.float64)
-        if (np.diff(numbers) == 0).any():
-            raise VideoError("two frames in the folder have the same number")
-        self.times = (numbers - numbers[0]) / sampling.fps
+    times: Times
+
+    def __init__(self, sampling: Sampling, alive: Callable[[], None]) -> None:
+        self.sampling, self.alive = sampling, alive
+        self.is_corrected = False
+
+    def is_reinterpreted(self, end: float | None) -> bool:
+        """See `Clip.is_reinterpreted`."""
+        return self.is_corrected
 
     def read(self, wanted: list[int]) -> dict[int, Frame]:
         frames = {}
-        for number in wanted:
-            scaled, view, _ = self._load(self.images[number][1], "RGB", self.sampling.size)
+        for number, picture in zip(wanted, self._pictures(wanted), strict=True):
+            if isinstance(picture, np.ndarray):
+                self.is_corrected |= self.levels != Levels() or picture.dtype.itemsize != 2
+                picture = Pillow.fromarray(self.levels.show(picture))
+            scaled, view = self._scaled(picture.convert("RGB"), self.sampling.size)
             frames[number] = view.cut(scaled)
         return frames
 
+    @cached_property
+    def levels(self) -> Levels:
+        spans, is_float = [], False
+        for picture in self._pictures(surveyed(len(self.times))):
+            if isinstance(picture, np.ndarray):
+                spans.append(extremes(picture))
+                is_float = picture.dtype.kind == "f"
+        return Levels.fit(spans, is_float) if spans else Levels()
+
+    @abstractmethod
+    def _pictures(self, wanted: list[int]) -> Iterator[Pillow.Image | NDArray[Any]]:
+        """Yield upright pictures: arrays where they have more than 8 bits."""
+
+    def _scaled(self, upright: Pillow.Image, crop: int) -> tuple[Image, Window]:
+        view = window(upright.width, upright.height, crop, self.sampling)
+        scaled = upright.resize((view.width, view.height), Pillow.Resampling.BILINEAR)
+        return np.asarray(scaled), view
+
+
+class FrameFolder(Images):
+    """Images that are named by their numbers or their times. A gap in either is a gap in time."""
+
+    def __init__(self, path: Path, sampling: Sampling, alive: Callable[[], None]) -> None:
+        super().__init__(sampling, alive)
+        self.files = frame_files(path)
+        self.paths, self.times, self.is_corrected = timed_images(self.files.rgb, sampling.fps)
+        if is_stack(self.paths[0]):
+            raise VideoError(f"{self.paths[0].name} is a clip of its own; list it, not its folder")
+
+    def _pictures(self, wanted: list[int]) -> Iterator[Pillow.Image | NDArray[Any]]:
+        for number in wanted:
+            self.alive()
+            with _opened(self.paths[number]) as stored:
+                picture = _upright(stored, self.paths[number])
+            yield picture
+
     def stored_flow(self, first: int, second: int) -> NDArray[np.float32]:
         """Add up the flow images from one frame to another: (height, width, 2) in pixels."""
-        u, v, needed = self.files.u, self.files.v, len(self.images) - 1
+        u, v, needed = self.files.u, self.files.v, len(self.paths) - 1
         if len(u) != len(v) or not needed <= len(u) <= needed + 1:
             raise VideoError(
                 f"its {needed + 1} frames need {needed} flow images for each axis, "
                 f"but there are {len(u)} and {len(v)}"
             )
-        sums = [sum(map(self._flow, axis[first:second])) for axis in (u, v)]
+        sums = [
+            sum(self._flow(path, axis) for _, path in images[first:second])
+            for axis, images in enumerate((u, v))
+        ]
         return np.asarray(np.stack(sums, axis=-1), np.float32)
 
-    def _flow(self, image: tuple[int, Path]) -> NDArray[np.float32]:
-        scaled, view, scale = self._load(image[1], "L", self.sampling.flow_size)
+    def _flow(self, path: Path, axis: int) -> NDArray[np.float32]:
+        self.alive()
+        with _opened(path) as stored:
+            picture = _upright(stored, path)
+        if isinstance(picture, np.ndarray):
+            picture = Pillow.fromarray(Levels().show(picture))
+        scaled, view = self._scaled(picture.convert("L"), self.sampling.flow_size)
+        scale = view.width / picture.width
+        # Rounding the sides to whole pixels is no stretch.
+        if axis == 1 and abs(view.height - picture.height * scale) > 1 + view.height / view.width:
+            scale = view.height / picture.height
         levels = scaled[view.rows, view.columns]
         return np.asarray((levels * (2 / 255) - 1) * self.sampling.flow_bound * scale, np.float32)
 
-    def _load(self, path: Path, mode: str, crop: int) -> tuple[Image, Window, float]:
-        """Return an image, upright and scaled, with its window and by how much it was scaled."""
-        self.alive()
-        try:
-            with Pillow.open(path, formats=["JPEG", "PNG", "BMP", "WEBP", "TIFF"]) as stored:
-                check_resolution(*stored.size)
-                upright = ImageOps.exif_transpose(stored)
-                if upright.mode.startswith("I;16"):  # `convert` would clip at 255
-                    upright = Pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                view = window(upright.width, upright.height, crop, self.sampling)
-                scaled = upright.convert(mode).resize(
-                    (view.width, view.height), Pillow.Resampling.BILINEAR
-                )
-        except (OSError, SyntaxError, Pillow.DecompressionBombError) as error:
-            raise VideoError(f"{path.name} is damaged, too large or not an image") from error
-        return np.asarray(scaled), view, view.width / upright.width
+
+class ImageStack(Images):
+    """The pages of a TIFF at `sampling.fps`, or an animated PNG or WebP at its own pace."""
+
+    def __init__(self, path: Path, sampling: Sampling, alive: Callable[[], None]) -> None:
+        super().__init__(sampling, alive)
+        self.path, self.is_corrected = path, True
+        self.pages, seconds = [], []
+        with _opened(path) as stored:
+            size = stored.size
+            for page in ImageSequence.Iterator(stored):
+                alive()
+                if stored.format == "WEBP":  # it tells a frame's duration only once loaded
+                    page.load()
+                is_cover = page.tell() == 0 and page.info.get("default_image")
+                if page.size == size and not is_cover:
+                    self.pages.append(page.tell())
+                    seconds.append(page.info.get("duration", 0) / 1000 or 1 / sampling.fps)
+        self.times = np.cumsum([0.0, *seconds[:-1]])
+
+    def _pictures(self, wanted: list[int]) -> Iterator[Pillow.Image | NDArray[Any]]:
+        with _opened(self.path) as stored:
+            for number in wanted:
+                self.alive()
+                stored.seek(self.pages[number])
+                yield _upright(stored, self.path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    try:
+        with Pillow.open(path, formats=FORMATS) as stored:
+            check_resolution(*stored.size)
+            yield stored
+    except (OSError, EOFError, SyntaxError, TypeError, Pillow.DecompressionBombError) as error:
+        raise VideoError(f"{path.name} is damaged, too large or not an image") from error
+
+
+def _upright(stored: ImageFile.ImageFile, path: Path) -> Pillow.Image | NDArray[Any]:
+    if stored.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in stored.tile):
+        # Pillow would keep only the high bytes, which leaves 16 levels of a 12-bit camera's.
+        page, flags = stored.tell(), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB
+        _, pages = cv2.imdecodemulti(np.memmap(path, mode="r"), flags, range=(page, page + 1))
+        if pages and pages[0].dtype == np.uint16:
+            return pages[0]
+    upright = ImageOps.exif_transpose(stored)
+    return np.asarray(upright) if upright.mode.startswith(("I", "F")) else upright

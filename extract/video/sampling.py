@@ -61,7 +61,7 @@ class Sampling:
         return self.frames + self.flow_stack - 1 if self.flow else 0
 
     def choose(self, times: NDArray[np.float64], start: float | None, end: float | None) -> Choice:
-        """Pick frames from those shown at `times`, which rise from 0.
+        """Pick frames from those shown at `times`, which rise. A cut is on the same clock.
 
         A segment's frames lie `step_seconds` apart around its middle, or closer if it is short.
         Where it has too few, `spacing` "distinct" reaches into its neighbours, and "within"
@@ -69,7 +69,9 @@ class Sampling:
         """
         period = float(np.median(np.diff(times))) if len(times) > 1 else self.step_seconds
         duration = times[-1] + period
-        start = start or 0.0
+        if end is not None and end <= times[0]:
+            raise VideoError(f"the cut ends before the picture starts, at {times[0]:.2f} s")
+        start = max(start or 0.0, float(times[0]))
         if start >= duration or (end or 0) > duration + max(1.0, period):
             raise VideoError(f"the cut lies past the video's end, at {duration:.2f} s")
         end = min(end or duration, duration)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-IMAGE = re.compile(r"(?!\.)(.*?)(\d+)\.(?:jpe?g|png|bmp|webp|tiff?)", re.IGNORECASE)
+IMAGE = re.compile(r"(?!\.)(.*?)(\d+)(?:_?ms)?\.(?:jpe?g|png|bmp|webp|tiff?)", re.IGNORECASE)
 FLOW_PREFIXES = {"flow_x_": "u", "x_": "u", "flow_y_": "v", "y_": "v"}
 RGB_ROOT, FLOW_ROOT = "jpegs_256", "tvl1_flow"
 STACK_SUFFIXES = frozenset({".tif", ".tiff", ".png", ".apng", ".webp"})

@@ -25,7 +25,7 @@ from tbrnet.features.tables import LIST_SUFFIXES, MAX_ROWS
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".flv", ".gif", ".h264", ".hevc", ".m2ts"}
     | {".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt"}
-    | {".ts", ".vob", ".webm", ".wmv", ".y4m"}
+    | {".ts", ".vob", ".webm", ".wmv", ".y4m", ".264", ".265", ".h265"}
 )
 MANIFESTS = {"zarr.json": "store", **{f"{kind}.json": kind for kind in FORMATS}}
 CACHE_TAG, CACHE_SIGNATURE = "CACHEDIR.TAG", b"Signature: 8a477f597d28d172789f06886806bc55"

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from synthetic import moving_square, texture, write_video
 
-from tbrnet.extract.video import readers
+from tbrnet.extract.video import folder, readers
 from tbrnet.extract.video.clip import Clip, Crop, read_clip
 from tbrnet.extract.video.file import VideoFile
+from tbrnet.extract.video.geometry import Window
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.identity import file_hash
 from tbrnet.features.dataset.video import Video
@@ -63,6 +64,7 @@ def test_each_segment_shows_its_middle(tmp_path, name, codec, settings):
     clip = read(write_video(tmp_path / name, ramp(60), codec, **settings))
     assert shown(clip) == pytest.approx([7, 22, 37, 52], abs=0.6)
     assert clip.times[-1, 1] == pytest.approx(2.4, abs=0.01)
+    assert not clip.is_reinterpreted
 
 
 def test_a_variable_rate_is_sampled_by_time(tmp_path):
@@ -83,6 +85,60 @@ def test_non_square_pixels_and_odd_sizes(tmp_path):
     assert_upright(
         read(write_video(tmp_path / "b.mkv", [cv2.resize(marked(), (121, 97))] * 4, "ffv1"))
     )
+
+
+def write_tracks(path, tracks, default=None):
+    """Write one track for each list of frames."""
+    with av.open(path, "w") as container:
+        streams = [container.add_stream("ffv1", 25) for _ in tracks]
+        for number, (stream, frames) in enumerate(zip(streams, tracks, strict=True)):
+            stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+            stream.disposition = av.stream.Disposition(number == default)
+        for stream, frames in zip(streams, tracks, strict=True):
+            for frame in [*(av.VideoFrame.from_ndarray(x, "rgb24") for x in frames), None]:
+                container.mux(stream.encode(frame))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("preview", "default"),
+    [([marked()], 1), ([marked()], 0), ([marked()] * 60, 1), ([marked()[::4, ::4]] * 60, None)],
+)
+def test_a_preview_track_is_not_the_video(tmp_path, preview, default):
+    clip = read(write_tracks(tmp_path / "a.mkv", [preview, list(ramp(60))], default))
+    assert shown(clip) == pytest.approx([7, 22, 37, 52], abs=0.6)
+    assert clip.is_reinterpreted
+
+
+def test_of_equal_tracks_the_first_is_read(tmp_path):
+    clip = read(write_tracks(tmp_path / "a.mkv", [list(ramp(60)), list(ramp(60, 0))]))
+    assert shown(clip) == pytest.approx([7, 22, 37, 52], abs=0.6)
+    assert not clip.is_reinterpreted
+
+
+@pytest.mark.parametrize("as_frames", [False, True])
+def test_each_part_of_a_clip_that_turns_is_framed_as_if_alone(tmp_path, as_frames):
+    parts = [list(moving_square("up", 0, 20, *shape)) for shape in ((64, 96), (96, 64))]
+
+    def written(name, *pieces):
+        if as_frames:
+            (tmp_path / name).mkdir()
+            for number, frame in enumerate(frame for piece in pieces for frame in piece):
+                cv2.imwrite(str(tmp_path / name / f"{number}.png"), frame)
+            return tmp_path / name
+        encoded = [write_video(tmp_path / "x.h264", x, "libx264").read_bytes() for x in pieces]
+        (tmp_path / f"{name}.h264").write_bytes(b"".join(encoded))
+        return tmp_path / f"{name}.h264"
+
+    sampling = Sampling(segments=1, frames=2, size=56)
+    turned = read(written("turned", *parts), replace(sampling, segments=2))
+    assert turned.is_reinterpreted
+    for number, part in enumerate(parts):
+        alone = read(written(f"part{number}", part), sampling)
+        for own, whole in ((alone.rgb, turned.rgb), (alone.flow, turned.flow)):
+            top, left = (np.subtract(whole.shape[2:4], own.shape[2:4]) // 2).tolist()
+            inside = whole[number, :, top : top + own.shape[2], left : left + own.shape[3]]
+            assert own.any() and np.array_equal(inside, own[0])
 
 
 def test_a_region(tmp_path):
@@ -243,6 +299,15 @@ def test_flow_is_pixels_per_80_ms_at_any_rate(tmp_path, rate, flow):
         field = Crop(flip=flip).apply(clip.rgb, clip.flow, 112)[1] / 8
         assert field[:, :, 48:64].mean(axis=(0, 1, 2, 3)) == pytest.approx([u, 0], abs=within)
         assert np.abs(field[:, :, :16]).mean() < 0.15
+
+
+def test_precomputed_flow_is_stretched_with_the_picture(tmp_path, monkeypatch):
+    for number in range(2):
+        for prefix in ("img", "x", "y"):  # 255 is 20 pixels
+            cv2.imwrite(str(tmp_path / f"{prefix}_{number}.png"), np.full((40, 160), 255, np.uint8))
+    monkeypatch.setattr(folder, "window", lambda *_: Window(80, 80, slice(None), slice(None)))
+    flow = folder.FrameFolder(tmp_path, Sampling(), lambda: None).stored_flow(0, 1)
+    assert flow.mean(axis=(0, 1)) == pytest.approx([10, 40])
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tbrnet import UserError
 from tbrnet.extract.training.cache import cache_folder
-from tbrnet.features.dataset.listing import list_videos
+from tbrnet.features.dataset.listing import list_videos, names_several
 from tbrnet.features.dataset.lists import apply_splits
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
@@ -118,6 +119,19 @@ def test_an_empty_split_list_is_named(tmp_path):
     videos = list_videos(tree(tmp_path, "a/1.mp4", "a_test_split1.txt"))
     with pytest.raises(UserError, match="empty"):
         apply_splits(videos, tmp_path, [])
+
+
+def test_an_image_of_many_pages_is_a_clip(tmp_path):
+    page, other = Image.new("L", (16, 16)), Image.new("L", (16, 16), 9)
+    tree(tmp_path, "a/ann/notes.txt", "b/frames/notes.txt")
+    for name in ("a/ann/trial1.tif", "a/ann/trial2.tif", "a/walk.webp", "b/run.png"):
+        page.save(tmp_path / name, save_all=True, append_images=[other])
+    for name in ("b/frames/1.tif", "b/frames/2.tif"):  # single pictures, each with a preview
+        page.save(tmp_path / name, save_all=True, append_images=[page.resize((4, 4))])
+    names = ["a/ann/trial1.tif", "a/ann/trial2.tif", "a/walk.webp", "b/frames", "b/run.png"]
+    assert [video.name for video in list_videos(tmp_path)] == names
+    assert names_several(tmp_path / "a/ann") and names_several(tmp_path / "a/ann/notes.txt")
+    assert not any(names_several(tmp_path / name) for name in names)
 
 
 def test_our_own_folders_are_no_classes(tmp_path):
