@@ -100,9 +100,10 @@ class VideoFile:
         _check_length(declared, 0)
         stamps, are_keys, keys, count, end = array("q"), array("b"), array("q"), 0, 0.0
         broken: int | None = None
+        checks_end = container.format.name in ("flv", "asf", "nut", "mxf")
         for packet in container.demux():
             self.alive()
-            if packet.pts is not None and packet.time_base:
+            if checks_end and packet.pts is not None and packet.time_base:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream_index != stream.index or not packet.size:
                 continue
@@ -124,7 +125,7 @@ class VideoFile:
             raise VideoError("the file is damaged or truncated: a packet is incomplete")
         if count == 0:
             raise VideoError("it has no frames")
-        if container.format.name in ("flv", "asf", "nut", "mxf") and end < declared * 0.95 - 0.2:
+        if checks_end and end < declared * 0.95 - 0.2:
             raise VideoError(f"the file is truncated: it ends at {end:.1f} of {declared:.1f} s")
         self.stamps, self.keys = np.unique(stamps), np.unique(keys)
         self.shown = showing_order(stamps, are_keys)
