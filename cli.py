@@ -158,12 +158,12 @@ def main() -> None:
 @encoder_option
 @options(Protocol, Variant, Reading, Extraction, Hardware, DecoderTraining, Running)
 @click.option("--train-encoder", is_flag=True, help="Train an encoder for each split first.")
-@options(EncoderTraining, names=ENCODER_NAMES, skip=["preset"])
+@options(EncoderTraining, names=ENCODER_NAMES, skip=["preset", "mirror"])
 @overwrite_option
 def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: Any) -> None:
     """Extract, train a decoder and write a report, all into OUT."""
     encoder_training = take(EncoderTraining, given, ENCODER_NAMES)
-    unset = asdict(EncoderTraining(preset=given["preset"]))
+    unset = asdict(EncoderTraining(preset=given["preset"], mirror=given["mirror"]))
     for name, value in () if train_encoder else encoder_training.given().items():
         if value != unset[name]:
             raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
@@ -175,8 +175,9 @@ def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: An
         "train_encoder": encoder_training if train_encoder else None,
     }
     summary = tbrnet.run(videos, out, overwrite=overwrite, **settings)
-    click.echo(f"{summary}\nReport: {summary.path}")
-    finish(summary.failed)
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(f"{summary}\nReport: {summary.path}")
+        finish(summary.failed)
 
 
 @main.command("train-encoder")
@@ -252,9 +253,7 @@ def report(runs: tuple[str, ...], out: str | None) -> None:
 @main.command()
 @click.argument("run")
 @click.argument("videos", metavar="VIDEO...", nargs=-1, required=True)
-@click.option(
-    "--decoder", metavar="NAME", help="A row of the run. By default its best on validation."
-)
+@click.option("--decoder", metavar="NAME", help="A row of the run. By default, selected.")
 @click.option(
     "--encoder",
     "encoders",

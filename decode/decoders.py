@@ -20,8 +20,8 @@ class Attention(nn.Module):
     def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Pool (video, segment, width) over segments, and return the weights too."""
         score = self.score(states)
-        weights = (score.tanh() if self.bounded else score).softmax(dim=1)  # equations 19 and 20
-        return (weights * states).sum(dim=1), weights.squeeze(2)  # equation 21
+        weights = (score.tanh() if self.bounded else score).softmax(dim=1)  # equations 20 and 21
+        return (weights * states).sum(dim=1), weights.squeeze(2)  # equation 19
 
 
 class Dropout(nn.Module):
@@ -54,7 +54,7 @@ class Decoder(nn.Module):
             self.to_input = nn.Identity() if out == width else nn.Linear(out, width, bias=False)
             self.summary, out = nn.LSTM(width, hidden, batch_first=True), hidden
         self.dropout, self.classify = Dropout(dropout), nn.Linear(out, classes)
-        self.probe: Tensor | None = None  # as `Narrowing.probe`. It has no say in training
+        self.drops_states = False  # as the paper does, in place of the classifier's input
 
     def forward(self, x: Tensor) -> Tensor:
         return self.explain(x)[0]
@@ -67,15 +67,13 @@ class Decoder(nn.Module):
         else:
             states, (last, _) = self.context(x.flip(1) if self.reverse else x)
             pooled = last.transpose(0, 1).flatten(1)
+            if self.drops_states:
+                states, pooled = self.dropout(states), self.dropout(pooled)
             if self.attention is not None:
                 pooled, weights = self.attention(states)
         if self.summary is not None:
             pooled = self.summary(x + self.to_input(pooled)[:, None])[1][0][0]  # the shortcut
-        logits = self.classify(self.dropout(pooled))
-        if self.probe is not None and not self.training:
-            probe = self.probe.to(x.device)
-            logits = (logits + x.mean(dim=1) @ probe[:-1] + probe[-1]) / 2
-        return logits, weights
+        return self.classify(pooled if self.drops_states else self.dropout(pooled)), weights
 
     @torch.no_grad()
     def start_as_running_mean(self) -> None:
@@ -88,17 +86,14 @@ class Decoder(nn.Module):
 
 
 def build(
-    settings: DecoderTraining,
-    width: int,
-    classes: int,
-    factory: Factory | None = None,
-    probe: Tensor | None = None,
+    settings: DecoderTraining, width: int, classes: int, factory: Factory | None = None
 ) -> nn.Module:
     if factory is not None:
         return factory(width, classes)
     assert settings.hidden is not None and settings.dropout is not None
     decoder = Decoder(settings.decoder, width, classes, settings.hidden, settings.dropout)
-    decoder.probe = probe if settings.add_probe else None
-    if settings.preset != "paper":
+    if settings.preset == "paper":
+        decoder.drops_states = True
+    else:
         decoder.start_as_running_mean()
     return decoder

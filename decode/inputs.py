@@ -13,6 +13,7 @@ from torch import Tensor
 from tbrnet.decode.settings import DecoderTraining
 from tbrnet.features.dataset.folds import Indices
 from tbrnet.features.dataset.lists import namesakes
+from tbrnet.features.dataset.repeats import Appearance
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError, some
 from tbrnet.features.segments import pooling
@@ -107,18 +108,36 @@ class Inputs:
         self.knows_files |= store.knows_files
         return found
 
-    def views(self, selection: Selection) -> int:
-        """The number of augmented views that every chosen layer has."""
-        return min(
-            self.stores[n].header.views * (p.array == "features") for n, p in selection.parts
-        )
+    def mirrored_views(self, selection: Selection) -> list[bool]:
+        """For each augmented view that every chosen layer has, whether any has it mirrored."""
+        by_layer = [
+            self.stores[number].header.mirrored_views if part.array == "features" else []
+            for number, part in selection.parts
+        ]
+        return [any(flags) for flags in zip(*by_layer, strict=False)]
+
+    def views(self, selection: Selection, mirror: bool) -> list[int]:
+        """Return the numbers of the views to train on."""
+        return [n for n, flag in enumerate(self.mirrored_views(selection)) if mirror or not flag]
+
+    def appearance(self, videos: Sequence[Video]) -> Appearance:
+        """Describe videos by all their stored features, to look for repeats."""
+        names, looks = [video.name for video in videos], None
+        blocks = self.blocks(Selection.of(self.stores, DecoderTraining()), names)
+        for store, rows in zip(self.stores, self.rows, strict=True):
+            if store.has_pictures and looks is None:
+                looks = store.read("look", [rows[name] for name in names])
+        return Appearance(torch.cat([x.mean(dim=1) for x in blocks]).numpy(), looks)
 
     def blocks(
-        self, selection: Selection, names: Sequence[str], views: int = 0
+        self, selection: Selection, names: Sequence[str], views: Sequence[int] = ()
     ) -> Iterator[Tensor]:
         """Yield (video, segment, width), or with `views` (video, view, segment, width)."""
         headers = [self.stores[number].header for number, _ in selection.parts]
-        values = sum(max(h.segments, selection.segments) * h.width * (1 + views) for h in headers)
+        values = sum(
+            max(h.segments, selection.segments) * h.width * (h.views if views else 1)
+            for h in headers
+        )
         size = max(1, BLOCK_VALUES * len(headers) // values)
         for start in range(0, len(names), size):
 
@@ -126,7 +145,7 @@ class Inputs:
             def array(number: int, name: str, start: int = start) -> Tensor:
                 rows = np.array([self.rows[number][video] for video in names[start : start + size]])
                 if views:
-                    return torch.from_numpy(self._read(number, "views", rows)[:, :views])
+                    return torch.from_numpy(self._read(number, "views", rows)[:, list(views)])
                 return torch.from_numpy(self._read(number, name, rows))
 
             yield selection.join(array)
@@ -157,4 +176,4 @@ def _merged(video: Video, twin: Video) -> Video:
                 "Run `extract` on both with the same list, which encodes nothing again."
             )
         known[name] = ours or theirs
-    return replace(video, **known)
+    return replace(video, signature=video.signature or twin.signature, **known)

@@ -5,11 +5,13 @@ knows. The rest are principal components of single segments, which keep what cha
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from tbrnet.decode.probe import Probe, spread
+from tbrnet.features.runs.run import Arrays
 
 SAMPLE_VIDEOS = 2000
 SAMPLE_VALUES = 50_000_000
@@ -23,8 +25,14 @@ COMPONENT_SCALE = 0.3  # and of the principal components
 class Narrowing:
     centre: Tensor
     matrix: Tensor | None  # (feature, column); None keeps the features as they are
-    #: The probe as it reads the columns' mean: (column, class) weights, and a last row of biases.
-    probe: Tensor | None = None
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        matrix = torch.tensor(arrays["matrix"]) if "matrix" in arrays else None
+        return cls(torch.tensor(arrays["centre"]), matrix)
+
+    def to_arrays(self) -> Arrays:
+        return {name: x.numpy() for name, x in vars(self).items() if x is not None}
 
     def __call__(self, x: Tensor) -> Tensor:
         return x if self.matrix is None else (x - self.centre) @ self.matrix
@@ -46,9 +54,7 @@ def fit(
     sample *= scale
     components = _principal_components(sample, width - supervised.shape[1])
     components *= _factor(sample @ components, COMPONENT_SCALE) * scale[:, None]
-    unread = torch.zeros(components.shape[1], len(probe.bias))
-    reading = torch.cat([directions / factor, unread, probe.bias[None]])
-    return Narrowing(probe.centre, torch.cat([supervised * factor, components], dim=1), reading)
+    return Narrowing(probe.centre, torch.cat([supervised * factor, components], dim=1))
 
 
 def _factor(outputs: Tensor, wanted: float) -> float:

@@ -1,6 +1,6 @@
 """The work that all decoders of one split share: the probe, and the narrowed features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ from tbrnet.decode.inputs import Inputs, Selection
 from tbrnet.decode.narrowing import Narrowing
 from tbrnet.decode.probe import Probe, Table
 from tbrnet.features.dataset.folds import Indices
+from tbrnet.features.dataset.mirroring import can_mirror
 from tbrnet.features.dataset.plan import Plan, Split
 from tbrnet.features.progress import progress
 from tbrnet.features.runs.run import Arrays, Cell
@@ -53,7 +54,7 @@ class Preparation:
     def __exit__(self, *_: object) -> None:
         self.files.close()
 
-    def _blocks(self, videos: Indices, what: str, views: int = 0) -> Iterator[Tensor]:
+    def _blocks(self, videos: Indices, what: str, views: Sequence[int] = ()) -> Iterator[Tensor]:
         names = [self.plan.videos[index].name for index in videos]
         blocks = self.inputs.blocks(self.selection, names, views)
         return progress(blocks, f"Split {self.split.number}: {what}", len(names), size=len)
@@ -81,7 +82,7 @@ class Preparation:
         """Weigh the streams: lower a layer where that clearly helps on the validation videos."""
         (best, penalty), balance = self.tuned, [1.0] * len(self.widths)
         train, val = self.tables
-        groups = np.unique(self.plan.groups[self.split.val], return_inverse=True)[1]
+        groups = np.unique(self.plan.units[self.split.val], return_inverse=True)[1]
         can_tell = len(balance) > 1 and len(set(groups)) >= FEWEST_GROUPS
         for index in range(len(balance)) if can_tell else ():
             trial = [LOWERED if i == index else weight for i, weight in enumerate(balance)]
@@ -100,28 +101,44 @@ class Preparation:
 
     def probe_cell(self, retrain: bool) -> tuple[Cell, Arrays]:
         fitted, penalty = self.tuned
-        top1, loss = fitted.validate(self.tables[1]) if len(self.split.val) else (None, None)
+        val = self.tables[1]
+        top1, loss = fitted.validate(val) if len(val.labels) else (None, None)
+        validated = torch.cat([torch.empty(0, self.classes), *(fitted(x) for x, _ in val)])
         fitted = self._with_val(fitted, [1.0] * len(self.widths)) if retrain else fitted
         logits = [fitted(x.mean(dim=1)) for x in self._blocks(self.split.test, "probe")]
         scores = torch.cat([torch.empty(0, self.classes), *logits]).softmax(dim=1).numpy()
-        cell = Cell(scores=scores, val_top1=top1, val_loss=loss, chosen={"penalty": penalty})
+        cell = Cell(
+            scores=scores,
+            val_scores=validated.softmax(dim=1).numpy(),
+            val_top1=top1,
+            val_loss=loss,
+            chosen={"penalty": penalty},
+        )
         return cell, {name: tensor.numpy() for name, tensor in vars(fitted).items()}
 
-    def narrowed(self, width: int, views: int, *, with_val: bool, with_test: bool) -> Narrowed:
+    def narrowed(
+        self,
+        width: int,
+        views: Sequence[int],
+        *,
+        with_val: bool,
+        with_test: bool,
+        given: Narrowing | None = None,
+    ) -> Narrowed:
         """`with_val` moves the validation videos into the training part."""
         train, val = self.split.train, self.split.val
         if with_val:
             train, val = np.concatenate([train, val]), val[:0]
-        fitted = Narrowing(torch.zeros(0), None)
-        if width:
+        fitted = given or Narrowing(torch.zeros(0), None)
+        if width and given is None:
             guide, balance = self.balanced
             guide = self._with_val(guide, balance) if with_val else guide
             fitted = narrowing.fit(self._sample(train), guide, self.widths, balance, width)
         return Narrowed(
             fitted,
             Examples(self._project(fitted, train, views), self._labels(train)),
-            Examples(self._project(fitted, val, 0), self._labels(val)),
-            self._project(fitted, self.split.test[: None if with_test else 0], 0)[:, 0],
+            Examples(self._project(fitted, val), self._labels(val)),
+            self._project(fitted, self.split.test[: None if with_test else 0])[:, 0],
         )
 
     def _sample(self, videos: Indices) -> Tensor:
@@ -137,12 +154,17 @@ class Preparation:
             done += len(x)
         return sample.flatten(0, 1)
 
-    def _project(self, fitted: Narrowing, videos: Indices, views: int) -> Tensor:
+    def _project(self, fitted: Narrowing, videos: Indices, views: Sequence[int] = ()) -> Tensor:
         width = sum(self.widths) if fitted.matrix is None else fitted.matrix.shape[1]
-        out = torch.empty(len(videos), 1 + views, self.selection.segments, width)
-        for target, count in [(out[:, 0], 0)] + [(out[:, 1:], views)] * bool(views):
+        out = torch.empty(len(videos), 1 + len(views), self.selection.segments, width)
+        for target, own in [(out[:, 0], list[int]())] + [(out[:, 1:], list(views))] * bool(views):
             done = 0
-            for x in self._blocks(videos, "narrowing", count):
+            for x in self._blocks(videos, "narrowing", own):
                 target[done : done + len(x)] = fitted(x)
                 done += len(x)
+        mirrored = self.inputs.mirrored_views(self.selection)
+        for place, view in enumerate(views, start=1):
+            if mirrored[view]:
+                fixed = [not can_mirror(self.plan.videos[index].label) for index in videos]
+                out[fixed, place] = out[fixed, 0]
         return out

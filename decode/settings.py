@@ -41,10 +41,10 @@ class DecoderTraining(Settings):
         None, "After validating, train again with the validation videos. Default on small sets."
     )
     add_probe: bool | None = option(
-        None,
-        "Average the decoder's logits with the probe's. The paper preset does not.",
+        None, "Also score each decoder blended with the probe. The paper preset does not."
     )
     use_views: bool = option(True, "Train on the store's augmented views, if it has any.")
+    mirror: bool | None = option(None, "Use mirrored views. Only if no class is a direction.")
     layers: str | None = option(
         None, "Read these stored layers or streams, such as motion.", metavar="A+B"
     )

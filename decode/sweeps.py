@@ -13,7 +13,7 @@ from tbrnet.decode.settings import DECODERS, TABLE_4, DecoderTraining, Running
 from tbrnet.decode.workbench import fill, tasks_for
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import local_path
-from tbrnet.features.runs.run import PROBE, Run
+from tbrnet.features.runs.run import BLEND, PROBE, SELECTED, Run
 from tbrnet.features.settings import Protocol
 from tbrnet.features.tables import read_lines
 
@@ -73,8 +73,8 @@ def _listed(store: Stores) -> list[str | Path]:
 
 def _own(modules: Mapping[str, Factory] | None) -> Mapping[str, Factory]:
     for name, factory in (modules or {}).items():
-        if name in DECODERS:
-            raise OptionError(f"{name} is the name of a decoder of tbrnet's. Give yours another.")
+        if name in (*DECODERS, SELECTED) or name.endswith(BLEND):
+            raise OptionError(f"{name} is the name of a row of tbrnet's. Give yours another.")
         if hasattr(factory, "forward") and not isinstance(factory, type):
             raise OptionError(
                 f"Give {name}'s class, or a function of (width, classes) to build it."
@@ -109,6 +109,8 @@ def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
             )
     if math.prod(map(len, axes.values())) > MAX_ROWS:
         raise OptionError(f"The sweep is past the limit of {MAX_ROWS:,} rows.")
+    if "add_probe" in axes:  # a decoder alone is always a row
+        axes["add_probe"] = [any(replace(base, add_probe=x).add_probe for x in axes["add_probe"])]
     varied = [name for name, values in axes.items() if len(values) > 1 and name != "decoder"]
 
     def name_of(settings: DecoderTraining) -> str:

@@ -1,11 +1,12 @@
-"""A run's decoder, loaded to label new features."""
+"""A run's decoders, loaded to label new features."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tbrnet.decode.blending import blended_logits
 from tbrnet.decode.decoders import Factory, build
 from tbrnet.decode.inputs import Selection
 from tbrnet.decode.narrowing import Narrowing
@@ -16,75 +17,92 @@ from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import digest
 from tbrnet.features.runs.run import PROBE, Row, Run, RunSplit, Source
 
+#: Turns (video, segment, width) into (video, class) probabilities.
 Model = Callable[[Tensor], Tensor]
 
 
-class Trained:
-    """One row of a run: a model for each split and seed."""
+@dataclass(frozen=True)
+class Ensemble:
+    """The models of those splits that read the same features."""
 
-    def __init__(self, run: Run, name: str | None, modules: Mapping[str, Factory]) -> None:
-        rows = {row.name: row for row in run.manifest.rows}
-        if "selection" not in run.manifest.rows[0].settings:
-            raise UserError(
-                f"{run.folder} is an encoder. `extract` with it, then `train-decoder`, and give "
-                "that run."
-            )
-        if name is not None and name not in rows:
-            raise OptionError(f"{run.folder} has no decoder {name!r}, only {', '.join(rows)}.")
-        self.run, self.row = run, rows[name] if name else run.best
-        if self.row.decoder not in (*DECODERS, *modules):
-            raise UserError(
-                f"{self.row.name} is your own module. Pass it in `modules` through the Python API, "
-                "or choose another with --decoder."
-            )
-        self.factory = modules.get(self.row.decoder)
-        self.selection = Selection.from_json(self.row.settings["selection"])
-
-    def _tensors(self, key: str) -> dict[str, Tensor]:
-        return {name: torch.tensor(array) for name, array in self.run.weights(key).items()}
-
-    def _load(self, row: Row, split: RunSplit) -> Model:
-        if row.decoder == PROBE:
-            probe = Probe(**self._tensors(row.key(split, 0)))
-            return lambda x: probe(x.mean(dim=1)).softmax(dim=1)
-        shared = self._tensors(narrowing_key(row, split))
-        narrowing = Narrowing(shared["centre"], shared.get("matrix"), shared.get("probe"))
-        width = narrowing(torch.zeros(1, sum(self.selection.widths))).shape[1]
-        networks = []
-        for seed in range(self.run.manifest.seeds):
-            with torch.random.fork_rng([]):
-                network = build(
-                    settings_of(row),
-                    width,
-                    len(self.run.manifest.classes),
-                    self.factory,
-                    narrowing.probe,
-                )
-            try:
-                network.load_state_dict(self._tensors(row.key(split, seed)))
-            except RuntimeError as error:
-                raise UserError(f"{row.name} is not the module that was trained: {error}") from None
-            networks.append(network.eval().requires_grad_(False))
-
-        def model(x: Tensor) -> Tensor:
-            narrow = narrowing(x)
-            return torch.stack([network(narrow).softmax(dim=1) for network in networks]).mean(dim=0)
-
-        return model
+    sources: dict[int, Source]  # by the number of the store
+    selection: Selection
+    models: list[Model]
 
     def features(self, arrays: Mapping[tuple[int, str], Tensor]) -> Tensor:
-        """Join the layers that this row reads, from arrays by store number and name."""
+        """Join the layers that the models read, from arrays by store number and name."""
         return self.selection.join(lambda number, name: arrays[number, name])
 
-    def by_sources(self) -> list[tuple[dict[int, Source], Model]]:
-        """Group the splits by the encoders that they need. Each model sums its splits' answers."""
-        groups: dict[str, tuple[dict[int, Source], list[Model]]] = {}
-        for split in self.run.manifest.splits:
-            sources = {number: split.sources[number] for number, _ in self.selection.parts}
-            key = digest([source.recipe for source in sources.values()])
-            groups.setdefault(key, (sources, []))[1].append(self._load(self.row, split))
-        return [(sources, partial(_summed, models)) for sources, models in groups.values()]
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.stack([model(x) for model in self.models]).sum(dim=0)
 
 
-def _summed(models: list[Model], x: Tensor) -> Tensor:
-    return torch.stack([model(x) for model in models]).sum(dim=0)
+def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -> list[Ensemble]:
+    """Load the row `name`, or the run's answer: a model for each split and seed."""
+    if run.manifest.is_encoder:
+        raise UserError(
+            f"{run.folder} is an encoder. `extract` with it, then `train-decoder`, and give "
+            "that run."
+        )
+    rows = {row.name: row for row in run.rows}
+    if name is not None and name not in rows:
+        raise OptionError(f"{run.folder} has no decoder {name!r}, only {', '.join(rows)}.")
+    ensembles: dict[str, Ensemble] = {}
+    for split in run.manifest.splits:
+        row = run.row_in(rows[name] if name else run.rows[0], split)
+        if row.decoder not in (*DECODERS, *modules):
+            raise UserError(
+                f"{row.name} is your own module. Pass it in `modules` through the Python API, "
+                "or choose another with --decoder."
+            )
+        selection = Selection.from_json(row.settings["selection"])
+        sources = {number: split.sources[number] for number, _ in selection.parts}
+        key = digest([[source.recipe for source in sources.values()], selection.to_json()])
+        ensemble = ensembles.setdefault(key, Ensemble(sources, selection, []))
+        ensemble.models.append(_load(run, row, split, modules.get(row.decoder)))
+    return list(ensembles.values())
+
+
+def _tensors(run: Run, key: str) -> dict[str, Tensor]:
+    return {name: torch.tensor(array) for name, array in run.weights(key).items()}
+
+
+def _load(run: Run, row: Row, split: RunSplit, factory: Factory | None) -> Model:
+    if row.decoder == PROBE:
+        probe = Probe(**_tensors(run, row.key(split, 0)))
+        return lambda x: probe(x.mean(dim=1)).softmax(dim=1)
+    shared = run.weights(narrowing_key(row, split))
+    narrowing = Narrowing.from_arrays(shared)
+    full_width = sum(Selection.from_json(row.settings["selection"]).widths)
+    width = narrowing(torch.zeros(1, full_width)).shape[1]
+
+    def narrowed_probe(x: Tensor) -> Tensor:
+        """Format 1 blends with this: weights on the narrowed mean, and a last row of biases."""
+        weights = torch.tensor(shared["probe"])
+        return (narrowing(x).mean(dim=1) @ weights[:-1] + weights[-1]).softmax(dim=1)
+
+    members: list[tuple[torch.nn.Module, Model | None]] = []
+    linear = None
+    for seed in range(run.manifest.seeds):
+        weights = _tensors(run, row.key(split, seed))
+        partner: Model | None = narrowed_probe if row.is_blend and "probe" in shared else None
+        if row.is_blend and not weights:
+            decoder, probe_row = row.halves()
+            weights = _tensors(run, decoder.key(split, seed))
+            partner = linear = linear or _load(run, probe_row, split, None)
+        with torch.random.fork_rng([]):
+            network = build(settings_of(row), width, len(run.manifest.classes), factory)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(f"{row.name} is not the module that was trained: {error}") from None
+        members.append((network.eval().requires_grad_(False), partner))
+
+    def model(x: Tensor) -> Tensor:
+        narrow, answers = narrowing(x), []
+        for network, partner in members:
+            scores = network(narrow).softmax(dim=1)
+            answers.append(blended_logits(scores, partner(x)).softmax(dim=1) if partner else scores)
+        return torch.stack(answers).mean(dim=0)
+
+    return model

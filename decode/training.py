@@ -42,6 +42,7 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
     is_users = job.factory is not None  # it may draw from the global stream all through training
     with _seeding if is_users else nullcontext(), torch.random.fork_rng([], enabled=is_users):
         network, history = fit(job, first)
+        validated = evaluate(network, first.held_out.features[:, 0], job.classes, job.device)[0]
         if second is not None:
             as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))
             network, _ = fit(as_long, second)
@@ -52,6 +53,8 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
         logits.softmax(dim=1).numpy(),
         None if attention is None else attention.numpy(),
     )
+    epochs = history.best_epochs if second is None else history.epochs
+    cell = replace(cell, val_scores=validated.softmax(dim=1).numpy(), chosen={"epochs": epochs})
     return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
 
 
@@ -62,7 +65,7 @@ def fit(job: Job, data: Narrowed) -> tuple[nn.Module, History]:
     with _seeding, torch.random.fork_rng([], enabled=job.factory is None):
         torch.manual_seed(job.seed)
         width = train.features.shape[-1]
-        network = build(settings, width, job.classes, job.factory, data.narrowing.probe)
+        network = build(settings, width, job.classes, job.factory)
     network.to(job.device)
     is_paper, rate = settings.preset == "paper", settings.learning_rate
     optimiser: torch.optim.Optimizer = (
@@ -72,14 +75,13 @@ def fit(job: Job, data: Narrowed) -> tuple[nn.Module, History]:
     )
     random, history, best = torch.Generator().manual_seed(job.seed), History(), None
     batches = math.ceil(count / settings.batch_size)
-    epochs = range(settings.epochs)
+    epochs, schedule = range(settings.epochs), paper_factor if is_paper else cosine_factor
     for epoch in progress(epochs, settings.decoder) if count > SMALL_SET else epochs:
         network.train()
         total = torch.zeros((), device=job.device)
         order = torch.randperm(count, generator=random).tensor_split(batches)
         for step, videos in enumerate(order, start=epoch * batches):
-            factor = cosine_factor(step, settings.epochs * batches)
-            optimiser.param_groups[0]["lr"] = rate * (paper_factor(step) if is_paper else factor)
+            optimiser.param_groups[0]["lr"] = rate * schedule(step, settings.epochs * batches)
             x = _draw(train.features, videos, 0.0 if is_paper else JITTER, random)
             loss = nn.functional.cross_entropy(
                 _checked(network(x.to(job.device)), len(x), job.classes),

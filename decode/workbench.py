@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tbrnet.decode.blending import blended_cell
 from tbrnet.decode.decoders import Factory, build
 from tbrnet.decode.inputs import Inputs, Selection
+from tbrnet.decode.narrowing import Narrowing
 from tbrnet.decode.preparation import Narrowed, Preparation
 from tbrnet.decode.settings import DECODERS, SMALL_SET, DecoderTraining, Running
 from tbrnet.decode.training import Job, train_cell
@@ -19,14 +21,24 @@ from tbrnet.features.dataset.plan import Plan, Split, make_plan
 from tbrnet.features.devices import free_bytes, map_on_cores, pick_device, use_one_core
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import code_digest, digest
-from tbrnet.features.progress import progress
-from tbrnet.features.runs.run import PROBE, Arrays, Cell, Manifest, Row, Run, RunSplit, Source
+from tbrnet.features.progress import log, progress
+from tbrnet.features.runs.run import (
+    BLEND,
+    PROBE,
+    PROBE_SETTINGS,
+    Arrays,
+    Cell,
+    Manifest,
+    Row,
+    Run,
+    RunSplit,
+    Source,
+)
 from tbrnet.features.runs.writer import RunWriter, check_destination
 from tbrnet.features.settings import Protocol
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.store import Store
 
-PROBE_SETTINGS = ("retrain", "selection")
 NARROWING_SETTINGS = ("retrain", "selection", "width")
 
 
@@ -43,13 +55,7 @@ def tasks_for(locations: Sequence[str | Path], protocol: Protocol) -> list[Task]
     stores = [Store(location) for location in locations]
     inputs = Inputs(stores)
     exposures = [exposure for store in stores for exposure in store.header.exposures]
-    pictured = next((number for number, s in enumerate(stores) if s.has_pictures), None)
-
-    def looks(videos: Sequence[Any]) -> Any:
-        rows = [inputs.rows[pictured or 0][video.name] for video in videos]
-        return None if pictured is None else stores[pictured].read("look", rows)
-
-    plan = make_plan(inputs.videos, protocol, exposures, looks)
+    plan = make_plan(inputs.videos, protocol, exposures, inputs.appearance)
     return [Task(inputs, plan, split) for split in plan.splits]
 
 
@@ -74,30 +80,49 @@ def fill(
     check_destination(folder)
     # With a cluster, each worker picks its own device.
     device = running.device if running.scheduler else str(pick_device(running.device))
-    rows = [_row(name, settings, tasks[0], modules) for name, settings in named.items()]
+    rows = [row for name, own in named.items() for row in _rows(name, own, tasks[0], modules)]
     splits = [_describe(task, folder) for task in tasks]
     manifest = Manifest.of([task.plan for task in tasks], splits, rows, running.seeds)
     for row in rows if not running.scheduler else ():
         _check_memory(row, tasks[0], torch.device(device), modules)
     with ExitStack() as stack:
         writer = stack.enter_context(RunWriter.open(folder, manifest, overwrite))
-        shared = {narrowing_key(r, s) for r in rows for s in splits if r.decoder != PROBE}
-        todo = writer.todo() | {
-            row.key(split, seed)
-            for row, split, seed in manifest.cells()
-            if (overwrite and row.decoder in modules)  # its code may have changed
-            or (row.decoder != PROBE and not writer.has(narrowing_key(row, split)))
-        }
+        todo = _missing_cells(writer, modules)
         client = (
             running.scheduler and todo and stack.enter_context(cluster.connect(running.scheduler))
         )
-        bench = _Bench(writer, todo, device, modules, client or None)
+        bench = _Bench(writer, device, modules, client or None)
         cells = (
-            c for task, split in zip(tasks, splits, strict=True) for c in bench.run(task, split)
+            cell
+            for task, split in zip(tasks, splits, strict=True)
+            for cell in bench.run(task, split, todo)
         )
         for key, (cell, weights) in progress(cells, "Training", len(todo)):
             writer.put(key, cell, weights)
-        return writer.finish(list(shared), lambda names: _thumbnails(tasks, names))
+        shared = [narrowing_key(r, s) for r in rows for s in splits if r.decoder != PROBE]
+        shared += [r.halves()[1].key(s, 0) for r in rows for s in splits if r.is_blend]
+        return writer.finish(shared, lambda names: _thumbnails(tasks, names))
+
+
+Todo = dict[str, tuple[Row, RunSplit, int]]  # cells by their keys
+
+
+def _missing_cells(writer: RunWriter, modules: Mapping[str, Factory]) -> Todo:
+    todo: Todo = {}
+    run = Run(writer.folder, writer.manifest)
+    for row, split, seed in writer.manifest.cells():
+        is_whole = writer.has(row.key(split, seed))
+        if row.decoder != PROBE:
+            is_whole &= writer.has(narrowing_key(row, split))
+        if not is_whole or (writer.overwrite and row.decoder in modules):  # it may read a file
+            todo[row.key(split, seed)] = row, split, seed
+        for half in row.halves() if row.is_blend else ():
+            key = half.key(split, seed)
+            if not writer.has(key) or (
+                not is_whole and run.cell(half, split, seed).val_scores is None
+            ):
+                todo[key] = half, split, seed
+    return todo
 
 
 def check_decoder(name: str, modules: Mapping[str, Factory]) -> None:
@@ -105,19 +130,38 @@ def check_decoder(name: str, modules: Mapping[str, Factory]) -> None:
         raise OptionError(f"--decoder is {name!r}; choose from {', '.join(known)}.")
 
 
-def _row(name: str, settings: DecoderTraining, task: Task, modules: Mapping[str, Factory]) -> Row:
+def _rows(
+    name: str, settings: DecoderTraining, task: Task, modules: Mapping[str, Factory]
+) -> list[Row]:
+    """Return a decoder's row, and then its blend with the probe if that is wanted."""
     check_decoder(settings.decoder, modules)
-    selection, split = Selection.of(task.inputs.stores, settings), task.split
+    inputs, split = task.inputs, task.split
+    selection = Selection.of(inputs.stores, settings)
     settings = settings.resolved(len(split.train), sum(selection.widths), not len(split.test))
     values = asdict(settings) | {"selection": selection.to_json()}
-    values["views"] = task.inputs.views(selection) if settings.use_views else 0
-    for folded_in in ("decoder", "layers", "stores", "pool_segments", "use_views"):
-        del values[folded_in]
     if settings.decoder == PROBE:
-        values = {setting: values[setting] for setting in PROBE_SETTINGS}
-    elif factory := modules.get(settings.decoder):
-        values |= {"code": code_digest(factory), "add_probe": False}
-    return Row(name=name, decoder=settings.decoder, settings=values)
+        return [
+            Row(name=name, decoder=PROBE, settings={key: values[key] for key in PROBE_SETTINGS})
+        ]
+    for folded_in in ("decoder", "layers", "stores", "pool_segments", "use_views", "mirror"):
+        del values[folded_in]
+    mirror = settings.mirror
+    if settings.use_views and any(inputs.mirrored_views(selection)):
+        if mirror is None:  # format 1 mirrored its views unasked
+            mirror = any(store.header.recipe.get("mirror") for store in inputs.stores)
+        if not mirror:
+            log.info(
+                "The store's mirrored views are left out. If no class is a direction: --mirror."
+            )
+        values["mirror"] = mirror
+    values["views"] = len(inputs.views(selection, bool(mirror))) if settings.use_views else 0
+    if factory := modules.get(settings.decoder):
+        values["code"] = code_digest(factory)
+    elif settings.preset == "paper":
+        values["dropout_on"] = "states"
+    alone = Row(name=name, decoder=settings.decoder, settings=values | {"add_probe": False})
+    blend = Row(name=name + BLEND, decoder=settings.decoder, settings=values)
+    return [alone, blend] if settings.add_probe else [alone]
 
 
 def _describe(task: Task, folder: Path) -> RunSplit:
@@ -172,40 +216,59 @@ def _thumbnails(tasks: Sequence[Task], names: list[str]) -> dict[str, str]:
 @dataclass(frozen=True)
 class _Bench:
     writer: RunWriter
-    todo: set[str]
     device: str
     modules: Mapping[str, Factory]
     client: Any
 
-    def run(self, task: Task, split: RunSplit) -> Iterator[tuple[str, tuple[Cell, Arrays]]]:
+    def run(
+        self, task: Task, split: RunSplit, todo: Todo
+    ) -> Iterator[tuple[str, tuple[Cell, Arrays]]]:
         """Yield one split's missing cells. Rows that read the same layers share their loading."""
+        own = {key: (row, seed) for key, (row, at, seed) in todo.items() if at.key == split.key}
         waiting: dict[Selection, dict[str, tuple[Row, int]]] = {}
-        for row, own, seed in self.writer.manifest.cells():
-            if own.key == split.key and (key := row.key(split, seed)) in self.todo:
+        for key, (row, seed) in own.items():
+            if not row.is_blend:
                 selection = Selection.from_json(row.settings["selection"])
                 waiting.setdefault(selection, {})[key] = row, seed
         for selection, cells in waiting.items():
             with Preparation(task.inputs, selection, task.plan, task.split) as preparation:
-                alike: dict[tuple[str, int], dict[str, tuple[Row, int]]] = {}
+                alike: dict[tuple[str, tuple[int, ...]], dict[str, tuple[Row, int]]] = {}
                 for key, (row, seed) in cells.items():
                     if row.decoder == PROBE:
                         yield key, preparation.probe_cell(row.settings["retrain"])
                     else:
-                        kind = narrowing_key(row, split), row.settings["views"]
+                        views = task.inputs.views(selection, row.settings.get("mirror", False))
+                        kind = narrowing_key(row, split), tuple(views[: row.settings["views"]])
                         alike.setdefault(kind, {})[key] = row, seed
-                for (shared, _), group in alike.items():
-                    yield from self._train(preparation, shared, group)
+                for kind, group in alike.items():
+                    yield from self._train(preparation, *kind, group)
+        written = Run(self.writer.folder, self.writer.manifest)
+        for key, (row, seed) in own.items():
+            if row.is_blend:
+                decoder, probe = (written.cell(half, split, seed) for half in row.halves())
+                yield key, (blended_cell(decoder, probe, task.plan.labels[task.split.val]), {})
 
     def _train(
-        self, preparation: Preparation, shared: str, cells: dict[str, tuple[Row, int]]
+        self,
+        preparation: Preparation,
+        shared: str,
+        views: Sequence[int],
+        cells: dict[str, tuple[Row, int]],
     ) -> Iterator[tuple[str, tuple[Cell, Arrays]]]:
         settings = next(iter(cells.values()))[0].settings
         again = settings["retrain"] and len(preparation.split.val) > 0
-        shape = settings["width"], settings["views"]
-        first = preparation.narrowed(*shape, with_val=False, with_test=not again)
-        second = preparation.narrowed(*shape, with_val=True, with_test=True) if again else None
-        narrowing = vars((second or first).narrowing)
-        self.writer.put(shared, None, {k: x.numpy() for k, x in narrowing.items() if x is not None})
+        shape = settings["width"], views
+        stored = None
+        if self.writer.has(shared):  # other cells rest on it, and a new fit may differ in sign
+            stored = Narrowing.from_arrays(
+                Run(self.writer.folder, self.writer.manifest).weights(shared)
+            )
+        last = preparation.narrowed(*shape, with_val=again, with_test=True, given=stored)
+        first, second = last, None
+        if again:
+            first, second = preparation.narrowed(*shape, with_val=False, with_test=False), last
+        if stored is None:
+            self.writer.put(shared, None, last.narrowing.to_arrays())
 
         classes = preparation.classes
         jobs = [

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tbrnet.features.errors import OptionError
 from tbrnet.features.options import Settings, option
@@ -12,6 +13,7 @@ ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:
 FLOWS = ("dis-medium", "dis-fast", "tvl1", "precomputed")
 FRAMINGS = ("centre", "paper")
 SPACINGS = ("distinct", "within", "even")
+PAPER_READING: dict[str, Any] = {"flow": "tvl1", "framing": "paper", "spacing": "even"}
 PRECISIONS = ("float32", "bfloat16", "float16", "int8")
 CONNECTIONS = (
     "multiply",
@@ -93,6 +95,10 @@ class Reading(Settings):
             spelled = ",".join(f"{edge:g}" for edge in parse_region(self.region))
             object.__setattr__(self, "region", spelled)
 
+    def for_preset(self, preset: str) -> Reading:
+        """Fill in what a preset decides."""
+        return Reading(**PAPER_READING | self.given()) if preset == "paper" else self
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware(Settings):
@@ -141,6 +147,7 @@ class EncoderTraining(Settings):
     accumulate: int | None = option(None, "Split each batch in this many.", within=(1, 65_536))
     learning_rate: float | None = option(None, "The first learning rate.", within=(1e-12, 1e12))
     frozen_stages: int | None = option(None, "Leave this many lower stages.", within=(0, 5))
+    mirror: bool | None = option(None, "Mirror some clips. Only if no class is a direction.")
     seed: int = option(0, "Seeds weights, order and augmentation.", within=(0, 2**31))
     cache: str | Path | None = option(None, "Keep decoded videos in this folder.", metavar="FOLDER")
     cache_limit: float = option(20.0, "The cache's size in GB.", within=(0, 1e6))

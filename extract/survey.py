@@ -1,36 +1,68 @@
 """A quick first look at each video, for the checks that come before any costly work."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
-from tbrnet.extract.settings import Reading
+from tbrnet.extract.encoders import catalog
+from tbrnet.extract.inference import Inference
+from tbrnet.extract.settings import Reading, Variant
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
+from tbrnet.features.dataset.repeats import Appearance
 from tbrnet.features.dataset.video import Video
+from tbrnet.features.outputs import digest, replacing
 from tbrnet.features.progress import progress
-from tbrnet.features.store.store import Store
+from tbrnet.features.store.writer import Extracted
+
+CHEAP_ENCODER, CHEAP_SEGMENTS = "tiny", 4
 
 
-def read_looks(
-    videos: Sequence[Video], reading: Reading, readers: Readers, store: Store | None = None
-) -> NDArray[np.uint8]:
-    """Return each video's look: from `store` where it has it, and blank if it can't be read."""
-    looks = np.zeros((len(videos), LOOK_WIDTH * LOOK_HEIGHT), np.uint8)
-    held = {
-        v.identity: r for r, v in enumerate(store.videos if store else ()) if v.status == "done"
-    }
-    known = {index: held[v.identity] for index, v in enumerate(videos) if v.identity in held}
-    if store and known:
-        looks[list(known)] = store.read("look", list(known.values()))
-    unknown = [index for index, video in enumerate(videos) if index not in known and video.content]
-    sampling = replace(Sampling(**reading.given()), frames=1, flow=None)
-    clips = readers.map([videos[index] for index in unknown], sampling)
-    for index, clip in zip(unknown, progress(clips, "Comparing clips", len(unknown)), strict=True):
+def _for_these_videos(sampling: Sampling, reading: Reading) -> Sampling:
+    return replace(sampling, fps=reading.fps or sampling.fps, region=reading.region)
+
+
+def sign(
+    videos: Sequence[Video], reading: Reading, readers: Readers, known: Sequence[Video] = ()
+) -> list[Video]:
+    """Give each video its signature. One with the content of a `known` one is not read."""
+    signatures = {video.identity: video.signature for video in known if video.signature}
+    unread = [v for v in videos if v.status != "failed" and v.identity not in signatures]
+    sampling = _for_these_videos(Sampling(segments=1, frames=1, flow=None), reading)
+    clips = progress(readers.map(unread, sampling), "Comparing clips", len(unread))
+    for video, clip in zip(unread, clips, strict=True):
         if isinstance(clip, Clip):
-            looks[index] = clip.look()
-    return looks
+            signatures[video.identity] = clip.signature
+    return [replace(video, signature=signatures.get(video.identity, "")) for video in videos]
+
+
+def cheap_appearance(
+    videos: Sequence[Video], *, reading: Reading, readers: Readers, cache: Path
+) -> Appearance:
+    """Encode videos with a small untrained encoder, once. One that can't be read is blank."""
+    encoder = catalog.build(CHEAP_ENCODER, Variant())
+    sampling = _for_these_videos(replace(encoder.sampling, segments=CHEAP_SEGMENTS), reading)
+    name = digest([[video.identity for video in videos], sampling.to_json()])
+    path = cache / f"survey-{name}.safetensors"
+    with suppress(OSError, SafetensorError):
+        arrays = load_file(path)
+        return Appearance(arrays["features"], arrays["looks"])
+
+    inference = Inference(encoder, sampling)
+    features = np.zeros((len(videos), sum(width for _, width in inference.feature)), np.float32)
+    looks = np.zeros((len(videos), LOOK_WIDTH * LOOK_HEIGHT), np.uint8)
+    results = inference.map(readers.map(videos, sampling))
+    for index, result in enumerate(progress(results, "Looking for repeats", len(videos))):
+        if isinstance(result, Extracted):
+            features[index] = result.arrays["features"].mean(axis=0, dtype=np.float32)
+            looks[index] = result.look
+    with suppress(OSError), replacing(path) as partial:  # a full disk only costs time
+        partial.write_bytes(save({"features": features, "looks": looks}))
+    return Appearance(features, looks)

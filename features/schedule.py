@@ -5,11 +5,20 @@ from dataclasses import dataclass, field
 
 PAPER_STEADY_STEPS, PAPER_DECAY_STEPS = 2000, 100
 PLATEAU_EPOCHS = 3
-PAPER_DECAY = 0.95  # the paper says only that the ratio is fixed
+PAPER_STEEPEST, PAPER_LAST_SHARE = 0.95, 0.01
 
 
-def paper_factor(step: int) -> float:
-    return float(PAPER_DECAY ** max(0, (step - PAPER_STEADY_STEPS) // PAPER_DECAY_STEPS + 1))
+def paper_factor(step: int, steps: int) -> float:
+    """Hold the rate, and then lower it by a fixed ratio, which the paper does not give.
+
+    Ours leaves a hundredth of the rate at the last of `steps`, so a long training still learns.
+    """
+
+    def drops(at: int) -> int:
+        return max(0, (at - PAPER_STEADY_STEPS) // PAPER_DECAY_STEPS + 1)
+
+    ratio = max(PAPER_STEEPEST, PAPER_LAST_SHARE ** (1 / max(1, drops(steps - 1))))
+    return float(ratio ** drops(step))
 
 
 def cosine_factor(step: int, steps: int) -> float:

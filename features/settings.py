@@ -9,6 +9,7 @@ from tbrnet.features.options import Settings, option
 
 DEFAULT_FOLDS = 5
 IMPORT_SEGMENTS = 12
+TEST_ENCODERS = ("tiny", "random")
 
 
 def device_option() -> str:
@@ -37,7 +38,9 @@ class Protocol(Settings):
         None, "Its first match below the class folder names the group.", metavar="REGEX"
     )
     group_prefix: str = option("", "Tells these group names from another data set's.")
-    ungrouped: bool = option(False, "Declare that clips share no person or recording.")
+    ungrouped: bool = option(
+        False, "Declare that clips share no person or recording: look for none."
+    )
     final: bool = option(False, "Train on every labelled video, and give no test score.")
 
     def __post_init__(self) -> None:

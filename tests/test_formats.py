@@ -33,7 +33,7 @@ def test_old_results_open_whole(version, tmp_path):
     for kind in ("store", "encoder", "run"):
         facts = tbrnet.inspect(old / kind, verify=True)
         assert (facts["kind"], facts["damaged"]) == (kind, [])
-    assert len(tbrnet.report(old / "run", old / "encoder").lines) == 5
+    assert len(tbrnet.report(old / "run", old / "encoder").lines) == {"1": 6, "2": 7}[version]
     assert tbrnet.import_features(old / "export", tmp_path / "imported").added == 8
     run = tbrnet.train_decoder(
         old / "store",

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ import tbrnet
 from tbrnet.extract import saliency
 from tbrnet.features.store.store import Store
 
+DEFAULT = "bilstm-attention-shortcut"
 QUICK = ("--preset", "tiny", "--segments", 2, "--seeds", 1, "--folds", 2)
 
 
 def test_run_learns_motion_and_leaves_its_files(shared_out):
     rows = tbrnet.read_csv(shared_out / "run/results.csv")
-    assert [row["decoder"] for row in rows] == ["bilstm-attention-shortcut", "linear"]
+    assert [row["decoder"] for row in rows] == ["selected", DEFAULT, f"{DEFAULT}+probe", "linear"]
+    assert {row["encoder"] for row in rows} == {"tiny"}
     assert all(float(row["top1"]) > 80 for row in rows)
     assert sum(int(rows[0][f"n_{part}"]) for part in ("train", "val", "test")) == 18
     assert "Confusion matrix" in (shared_out / "report.html").read_text()
@@ -76,6 +79,54 @@ def test_a_wrong_call_has_status_2(cli, shared_videos, tmp_path, words):
     )
 
 
+def test_a_test_encoder_is_never_kept_by_accident(cli, shared_out, shared_videos, tmp_path):
+    out = shutil.copytree(shared_out, tmp_path / "out")
+    call = ("run", shared_videos, out, "--overwrite", "--decoder", "linear")
+    assert "--encoder tiny" in cli(*call, status=1).stderr
+    assert "The encoder tiny has random weights" in cli(*call, "--encoder", "tiny").stdout
+
+
+def test_the_paper_preset_reads_as_the_paper_does(cli, shared_videos, tmp_path):
+    words = ("--encoder", "tiny", "--segments", 1, "--epochs", 1, "--split", 1, "--seeds", 1)
+    cli("run", shared_videos, tmp_path, "--preset", "paper", *words)
+    recipe = tbrnet.inspect(tmp_path / "features.zarr")["recipe"]
+    assert [recipe[name] for name in ("flow", "framing", "spacing")] == ["tvl1", "paper", "even"]
+
+
+def test_splits_that_select_other_layers_predict_together(shared_out, shared_videos, tmp_path):
+    sweep = {"decoder": "linear", "layers": ["motion", "appearance+motion"], "segments": [2, 4]}
+    run = tbrnet.ablate(
+        shared_out / "features.zarr",
+        tmp_path / "run",
+        sweep=sweep,
+        protocol=tbrnet.Protocol(folds=2),
+    )
+    names = [run.manifest.rows[index].name for index in (0, -1)]
+    run = tbrnet.Run(run.folder, replace(run.manifest, selected=names))
+    for timeline in (False, True):
+        (answer,) = tbrnet.predict(
+            run, shared_videos / "up/take0_up.mp4", timeline=timeline, out=tmp_path
+        )
+        assert answer.label == "up"
+
+
+WHOLE_PROTOCOL = """
+summary = tbrnet.run(
+    *arguments,
+    reading=tbrnet.Reading(segments=2),
+    protocol=tbrnet.Protocol(folds=2, split=1),
+    training=tbrnet.DecoderTraining(decoder="linear"),
+    train_encoder=tbrnet.EncoderTraining(preset="tiny", epochs=1, draws=1),
+)
+assert summary.lines[0].encoder == "trained tiny"
+"""
+
+
+def test_several_processes_run_the_whole_protocol(shared_videos, tmp_path, two_ranks):
+    assert two_ranks(WHOLE_PROTOCOL, shared_videos, tmp_path / "out") == [0, 0]
+    assert tbrnet.inspect(tmp_path / "out/split-1/features.zarr")["done"] == 18
+
+
 def test_run_keeps_somebody_elses_report(cli, shared_videos, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     cli("run", shared_videos, tmp_path, *QUICK, status=1)
@@ -84,7 +135,8 @@ def test_run_keeps_somebody_elses_report(cli, shared_videos, tmp_path):
 
 def test_predict_agrees_with_the_run_without_its_store(cli, shared_out, shared_videos, tmp_path):
     run = shutil.copytree(shared_out / "run", tmp_path / "elsewhere")
-    for decoder, words in (("bilstm-attention-shortcut", ()), ("linear", ("--decoder", "linear"))):
+    for decoder in ("selected", DEFAULT, f"{DEFAULT}+probe", "linear"):
+        words = () if decoder == "selected" else ("--decoder", decoder)
         rows = [r for r in tbrnet.read_csv(run / "predictions.csv") if r["decoder"] == decoder]
         paths = [shared_videos / row["video"] for row in rows]
         answers = json.loads(cli("predict", run, *paths, "--json", *words).stdout)

@@ -1,11 +1,14 @@
-"""What the report shows of one run's best row."""
+"""What the report shows of one run's answer."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tbrnet.features.runs.run import Manifest, Row, Run
+from tbrnet.features.errors import UserError
+from tbrnet.features.runs.run import BLEND, PROBE, Manifest, Row, Run
 from tbrnet.features.runs.scores import Mistake, confident_mistakes
 
 CONFUSED_PAIRS = 10
@@ -26,6 +29,8 @@ class Details:
     name: str
     manifest: Manifest
     row: Row
+    models: list[Row]  # what `row` stands for in each split
+    networks: list[str]  # the rows whose curves and attention are shown
     #: Test videos by (label, prediction), summed over splits and averaged over seeds.
     confusion: dict[tuple[int, int], float]
     classes: list[ClassScore]
@@ -36,17 +41,24 @@ class Details:
 
 
 def details_of(run: Run, name: str) -> Details:
-    manifest, row = run.manifest, run.best
+    manifest, row = run.manifest, run.rows[0]
     names, counts = manifest.classes, Counter[tuple[int, int]]()
     curves: dict[str, list[list[float]]] = {}
-    weights, labels = [], []
-    for split in manifest.splits:
+    weights: list[NDArray[np.float32]] = []
+    labels: list[int] = []
+    models = [run.row_in(row, split) for split in manifest.splits]
+    # The probe has no curves, so where it is selected the first decoder's are shown.
+    networks = [manifest.rows[0] if model.decoder == PROBE else model for model in models]
+    for split, network in zip(manifest.splits, networks, strict=True):
         for seed in range(manifest.seeds):
-            cell = run.cell(row, split, seed)
-            counts.update(zip(split.labels, cell.scores.argmax(axis=1).tolist(), strict=True))
+            answers = run.cell(row, split, seed).scores.argmax(axis=1).tolist()
+            counts.update(zip(split.labels, answers, strict=True))
+            cell = run.cell(network, split, seed)
             for key, curve in cell.curves.items():
                 curves[key] = [*curves.get(key, []), curve][:MOST_CURVES]
-            if cell.attention is not None:
+            if cell.attention is None:
+                continue
+            if not weights or weights[0].shape[1] == cell.attention.shape[1]:  # a sweep may vary it
                 weights.append(cell.attention)
                 labels += split.labels
     confusion = {pair: count / manifest.seeds for pair, count in sorted(counts.items())}
@@ -67,11 +79,15 @@ def details_of(run: Run, name: str) -> Details:
         )
 
     wrong = [(names[a], names[b], count) for (a, b), count in confusion.items() if a != b]
-    thumbnails = run.thumbnails()
+    thumbnails = {}
+    with suppress(UserError):  # no score rests on them, and `inspect --verify` names the damage
+        thumbnails = run.thumbnails()
     return Details(
         name=name,
         manifest=manifest,
         row=row,
+        models=models,
+        networks=list(dict.fromkeys(n.name.removesuffix(BLEND) for n in networks)),
         confusion=confusion,
         classes=[class_score(index) for index in range(len(names))],
         confused=sorted(wrong, key=lambda pair: -pair[2])[:CONFUSED_PAIRS],

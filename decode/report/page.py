@@ -19,6 +19,8 @@ from tbrnet.decode.report.table import (
 from tbrnet.features.errors import OptionError
 from tbrnet.features.outputs import MARK, local_path, refuse_others_file, write_text
 from tbrnet.features.runs.run import Run
+from tbrnet.features.runs.scores import commonest_class
+from tbrnet.features.settings import TEST_ENCODERS
 
 MOST_SPLITS_PRINTED = 12
 
@@ -31,8 +33,7 @@ class Report:
     failed: dict[str, str]  # the cause, by video
 
     def __str__(self) -> str:
-        parts = [as_text(grid(self.lines)), "* best on validation, the probe aside"]
-        return "\n".join(parts + self.notes)
+        return "\n".join([as_text(grid(self.lines)), *self.notes])
 
 
 def report_files(out: Path) -> list[Path]:
@@ -43,16 +44,35 @@ def report_files(out: Path) -> list[Path]:
     return paths
 
 
-def summarise(runs: Sequence[Run], path: Path) -> Report:
-    notes = list(dict.fromkeys(note for run in runs for note in run.manifest.notes))
-    lines, splits = lines_of(runs), runs[0].manifest.splits
-    if lines[0].by_split and len(splits) <= MOST_SPLITS_PRINTED:
-        each = (
-            f"split {s.number}: {lines[0].by_split[s.number]:.1f} "
-            f"({s.n_train:,} train, {s.n_val:,} val, {len(s.videos):,} test)"
-            for s in splits
+def notes_on(run: Run) -> list[str]:
+    """Return what a reader needs, beside the table, to judge a run's scores."""
+    manifest, notes = run.manifest, []
+    if manifest.splits[0].videos:
+        name, top1, mean_class = commonest_class(run)
+        notes.append(
+            f"Always answering the commonest class, {name!r}, would score {top1:.1f} "
+            f"(mean class {mean_class:.1f})."
         )
-        notes = [f"{lines[0].name}:", *(f"  {line}" for line in each), *notes]
+    encoders = {source.encoder for split in manifest.splits for source in split.sources}
+    for name in sorted(encoders.intersection(TEST_ENCODERS)):
+        notes.append(f"The encoder {name} has random weights. It is for tests, and scores poorly.")
+    if not manifest.selected and any(row.is_blend for row in manifest.rows):
+        notes.append("This run has format 1, whose decoders' rows are blended with the probe.")
+    return notes + manifest.notes
+
+
+def summarise(runs: Sequence[Run], path: Path) -> Report:
+    """Return what `report` does, without writing anything."""
+    lines, first, notes = lines_of(runs), runs[0], []
+    if len(splits := first.manifest.splits) <= MOST_SPLITS_PRINTED:
+        notes.append(f"{lines[0].name}:")
+        for split in splits:
+            score = f"{lines[0].by_split[split.number]:.1f} " if lines[0].by_split else ""
+            notes.append(
+                f"  split {split.number}: {score}({split.n_train:,} train, {split.n_val:,} val, "
+                f"{len(split.videos):,} test), {first.row_in(first.rows[0], split).name}"
+            )
+    notes += dict.fromkeys(note for run in runs for note in notes_on(run))
     failed = {name: cause for run in runs for name, cause in run.manifest.failed.items()}
     return Report(path, lines, notes, failed)
 
@@ -74,7 +94,11 @@ def report(*runs: str | Path | Run, out: str | Path | None = None) -> Report:
     )
     details = [details_of(run, name) for run, name in zip(opened, run_names(opened), strict=True)]
     html = templates.get_template("page.html").render(
-        mark=MARK, cells=cells, lines=summary.lines, runs=details
+        mark=MARK,
+        cells=cells,
+        lines=summary.lines,
+        runs=details,
+        notes=[notes_on(run) for run in opened],
     )
     write_text(page, html)
     write_text(markdown, f"<!-- {MARK} -->\n\n{as_markdown(cells)}")

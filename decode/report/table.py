@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tbrnet.decode.report.papers import paper_figure
 from tbrnet.features.runs.run import Row, Run
-from tbrnet.features.runs.scores import Outcomes, outcomes, score
+from tbrnet.features.runs.scores import Outcomes, outcomes, pooled_mean_class, score
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -30,7 +30,8 @@ class Line:
     """Scores in percent, averaged over seeds and splits. A final run has only `val_top1`."""
 
     name: str
-    is_best: bool  # in its run, on validation
+    is_best: bool  # it is its run's answer
+    encoder: str
     failed: int
     val_top1: float | None
     top1: float | None = None
@@ -54,39 +55,45 @@ def run_names(runs: Sequence[Run]) -> list[str]:
 def lines_of(runs: Sequence[Run]) -> list[Line]:
     lines: list[Line] = []
     first = runs[0].manifest
-    baseline = outcomes(runs[0], first.rows[0]) if first.splits[0].videos else None
+    baseline = outcomes(runs[0], runs[0].rows[0]) if first.splits[0].videos else None
     for run, prefix in zip(runs, run_names(runs), strict=True):
-        for row in run.manifest.rows:
+        for row in run.rows:
             name = f"{prefix}: {row.name}" if len(runs) > 1 else row.name
             lines.append(_line(name, run, row, baseline if lines else None))
     return lines
 
 
 def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
-    manifest, validation = run.manifest, run.validation(row)
+    manifest, validation = run.manifest, run.validation(row, run.manifest.splits)
     splits, seeds = manifest.splits, range(manifest.seeds)
     val_top1, failed = validation and validation[0], len(manifest.failed)
-    if not splits[0].videos:
-        return Line(name=name, is_best=row is run.best, failed=failed, val_top1=val_top1)
-    cells = [[score(run.cell(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
-    values = np.array([[(c.top1, c.top5, c.mean_class) for c in own] for own in cells])
-    top1, top5, mean_class = values.mean(axis=(0, 1)).tolist()
-    own = outcomes(run, row)
-    paired = baseline if baseline and baseline.videos == own.videos else None
-    return Line(
+    encoders = dict.fromkeys(manifest.encoders(run.row_in(row, s), s) for s in splits)
+    unscored = Line(
         name=name,
-        is_best=row is run.best,
+        is_best=row is run.rows[0],
+        encoder=" or ".join(encoders),
         failed=failed,
         val_top1=val_top1,
+    )
+    if not splits[0].videos:
+        return unscored
+    cells = [[score(run.cell(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
+    values = np.array([[(c.top1, c.top5) for c in own] for own in cells])
+    top1, top5 = values.mean(axis=(0, 1)).tolist()
+    own = outcomes(run, row)
+    paired = baseline if baseline and baseline.videos == own.videos else None
+    paper = paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].recipe)
+    return replace(
+        unscored,
         top1=top1,
         top5=top5,
-        mean_class=mean_class,
+        mean_class=pooled_mean_class(run, row),
         by_split={s.number: float(v[:, 0].mean()) for s, v in zip(splits, values, strict=True)},
         spread=float(values[..., 0].std(ddof=1)) if values[..., 0].size > 1 else None,
         interval=own.interval(),
         difference=own.top1 - paired.top1 if paired else None,
         difference_interval=own.interval(paired) if paired else None,
-        paper=paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].recipe),
+        paper=None if row.is_blend else paper,
     )
 
 
@@ -101,7 +108,7 @@ def grid(lines: Sequence[Line]) -> list[list[str]]:
 
     rows = [
         {
-            "model": line.name + " *" * line.is_best,
+            "model": line.name,
             "top-1": number(line.top1),
             "sd": number(line.spread),
             "95% interval": span(line.interval),
@@ -112,6 +119,7 @@ def grid(lines: Sequence[Line]) -> list[list[str]]:
             "validation": number(line.val_top1),
             "paper": number(line.paper),
             "failed videos": str(line.failed or ""),
+            "encoder": line.encoder,
         }
         for line in lines
     ]

@@ -12,6 +12,8 @@ from tbrnet.extract.training.cache import ClipCache
 from tbrnet.extract.training.recipe import Recipe
 from tbrnet.extract.video.clip import Crop
 from tbrnet.features.dataset.folds import Indices
+from tbrnet.features.dataset.mirroring import can_mirror
+from tbrnet.features.dataset.plan import Plan
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.threads import map_ahead
 
@@ -26,8 +28,10 @@ class Draw:
     zoom: float = 1.0  # the share of the crop's side that is kept
 
 
-def training_draws(videos: Indices, segments: int, recipe: Recipe, epoch: int) -> list[list[Draw]]:
+def training_draws(plan: Plan, segments: int, recipe: Recipe, epoch: int) -> list[list[Draw]]:
     """Return full batches. A video's segments take turns, so that few epochs still see them all."""
+    videos = plan.splits[0].train
+    flips = [recipe.flip * can_mirror(plan.videos[index].label) for index in videos]
     turns = np.random.default_rng(recipe.seed).random((len(videos), segments)).argsort()
     random = np.random.default_rng([recipe.seed, epoch + 1])
     order = random.permutation(len(videos) * recipe.draws)
@@ -38,7 +42,7 @@ def training_draws(videos: Indices, segments: int, recipe: Recipe, epoch: int) -
         x, y, flip, zoom = random.random(4).tolist()
         segment = int(turns[index, (epoch * recipe.draws + turn) % segments])
         return Draw(
-            int(videos[index]), segment, Crop(x, y, flip < recipe.flip), 1 - zoom * recipe.zoom
+            int(videos[index]), segment, Crop(x, y, flip < flips[index]), 1 - zoom * recipe.zoom
         )
 
     return [[draw(number) for number in batch] for batch in batches.tolist()]

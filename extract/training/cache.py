@@ -73,9 +73,7 @@ class ClipCache:
 
         def visit(index: int) -> Clip | VideoError:
             checked_only = replace(self.sampling, flow=None) if is_computed else self.sampling
-            clip = self.readers.read(
-                missing[index], self.sampling if index < room else checked_only
-            )
+            clip = self._read(missing[index], self.sampling if index < room else checked_only)
             if index < room and isinstance(clip, Clip):
                 self._keep(self._path(missing[index]), clip)
             return clip
@@ -86,6 +84,13 @@ class ClipCache:
             for video, clip in zip(missing, progress(clips, "Decoding", len(missing)), strict=True)
             if isinstance(clip, VideoError)
         }
+
+    def _read(
+        self, video: Video, sampling: Sampling, segment: int | None = None
+    ) -> Clip | VideoError:
+        """Try twice: one slow moment of a disk must not cost a video its place in a training."""
+        clip = self.readers.read(video, sampling, segment)
+        return clip if isinstance(clip, Clip) else self.readers.read(video, sampling, segment)
 
     def _keep(self, path: Path, clip: Clip) -> None:
         partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")  # other jobs may write it too
@@ -103,7 +108,7 @@ class ClipCache:
                 else file.get_tensor("flow")[0]
             )
             return file.get_slice("rgb")[number], flow
-        clip = self.readers.read(video, self.sampling, number)
+        clip = self._read(video, self.sampling, number)
         if isinstance(clip, VideoError):
             raise UserError(f"{video.name} can no longer be read: {clip}. Mend it, and resume.")
         return clip.rgb[0], clip.flow[0]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,17 @@ import torch
 from tbrnet.extract.encoders import saved
 from tbrnet.extract.encoders.catalog import variant_of
 from tbrnet.extract.settings import EncoderTraining, Hardware, Reading, Variant
-from tbrnet.extract.survey import read_looks
+from tbrnet.extract.survey import cheap_appearance
 from tbrnet.extract.training import checkpoint, teacher
 from tbrnet.extract.training.cache import ClipCache, cache_folder
 from tbrnet.extract.training.checkpoint import Checkpoint
-from tbrnet.extract.training.folder import recall, refuse_other_training, remember, trained_key
+from tbrnet.extract.training.folder import (
+    as_begun,
+    holds_whole,
+    recall,
+    refuse_other_training,
+    remember,
+)
 from tbrnet.extract.training.learner import Learner
 from tbrnet.extract.training.loop import Data, DivergedError, Trainer
 from tbrnet.extract.training.recipe import recipe_for
@@ -24,12 +31,14 @@ from tbrnet.extract.training.start import NOTHING, Start, check_starts, start_fr
 from tbrnet.extract.training.teacher import Targets
 from tbrnet.extract.training.team import Team, join
 from tbrnet.extract.video.readers import Readers
-from tbrnet.features.dataset.leaks import Exposure, own_exposure
+from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.listing import list_videos
-from tbrnet.features.dataset.plan import Looks, Plan, make_plan, unlabelled_plan
+from tbrnet.features.dataset.plan import Plan, make_plan, unlabelled_plan
+from tbrnet.features.dataset.repeats import Survey
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import OptionError, UserError
 from tbrnet.features.outputs import digest, local_path
+from tbrnet.features.progress import log
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
 from tbrnet.features.runs.writer import RunWriter, check_destination
 from tbrnet.features.settings import Protocol
@@ -58,6 +67,8 @@ def train_encoder(
         team.share(lambda: check_destination(folder))
         readers = stack.enter_context(Readers.feeding(team.device, hardware.workers))
         listed = list_videos(videos)
+        if not overwrite:
+            training, reading = team.share(lambda: as_begun(folder, training, reading))
         start = start_from(encoder, variant, reading, training)
         job = _Job(folder, start, training, protocol, team, readers)
         known, plan = team.share(lambda: job.prepare(listed, reading, overwrite))
@@ -69,7 +80,7 @@ def train_encoder(
             manifest = Manifest.of([plan], [split], rows, seeds=1)
             writer = stack.enter_context(RunWriter.open(folder, manifest, overwrite))
             remember(folder, known)
-        if team.share(lambda: bool(writer and writer.todo()) or not job.is_trained(plan)):
+        if team.share(lambda: job.needs_training(plan, writer, overwrite)):
             trainer = job.train(plan, job.targets(plan, reading, hardware))
             if writer:
                 scores = held_out_scores(trainer.learner, plan, readers, team.device)
@@ -113,33 +124,49 @@ class _Job:
         return digest([self.described(plan).key, self.settings | {"accumulate": 1}])
 
     def is_trained(self, plan: Plan) -> bool:
-        return trained_key(self.folder) == self.key(plan)
+        return holds_whole(self.folder, self.key(plan))
+
+    def needs_training(self, plan: Plan, writer: RunWriter | None, overwrite: bool) -> bool:
+        if not self.is_trained(plan):
+            return True
+        if not (writer and writer.todo()):
+            return False
+        if not (overwrite or (self.folder / checkpoint.FILE).exists()):
+            raise UserError(
+                f"The scores in {self.folder} are damaged, but its encoder is whole and can be "
+                "used. --overwrite trains it again, and so replaces both."
+            )
+        return True
 
     def prepare(
         self, listed: Sequence[Video], reading: Reading, overwrite: bool
     ) -> tuple[list[Video], Plan]:
         """Check everything, and then decode. Videos that turn out unreadable leave the plan."""
-        known = recall(self.folder, listed, self.cache.sampling.flow == "precomputed")
-        plan = self._plan(known)
+        reading = replace(reading, flow=self.cache.sampling.flow)
+        known = recall(self.folder, listed, reading, self.readers, retry=overwrite)
+        survey = partial(
+            cheap_appearance, reading=reading, readers=self.readers, cache=self.cache.folder
+        )
+        plan = self._plan(known, survey)
         if not overwrite:
             refuse_other_training(self.folder, self.key(plan))
         if self.is_trained(plan):
+            if any(video.content and video.error for video in known):
+                log.info("--overwrite tries the videos that failed again.")
             return known, plan
-        # The look-alike check reads every video, so it waits for the checks that read none.
-        self._plan(known, lambda videos: read_looks(videos, reading, self.readers))
         used = [plan.videos[index] for part in _parts(plan) for index in part]
         failed = self.cache.fill(used, self.training.cache_limit * 1e9)
         known = [
             replace(v, status="failed", error=failed[v.name]) if v.name in failed else v
             for v in known
         ]
-        return known, self._plan(known) if failed else plan
+        return known, self._plan(known, survey) if failed else plan
 
-    def _plan(self, videos: Sequence[Video], looks: Looks = lambda _: None) -> Plan:
+    def _plan(self, videos: Sequence[Video], survey: Survey) -> Plan:
         protocol = self.protocol
         if self.tutor and not (protocol.labels or protocol.splits or any(v.label for v in videos)):
             return unlabelled_plan(videos, protocol)
-        plan = make_plan(videos, protocol, self.past, looks, first_only=True)
+        plan = make_plan(videos, protocol, self.past, survey, first_only=True)
         (split,) = plan.splits
         if protocol.final:
             split = replace(split, train=np.union1d(split.train, split.val), val=split.val[:0])
@@ -195,7 +222,7 @@ class _Job:
         trained = replace(
             self.start.source,
             weights=self.start.network.weights_hash(),
-            exposures=[*self.past, _exposure(plan, self.protocol, self.folder, self.past)],
+            exposures=[*self.past, _exposure(plan, self.protocol, self.folder)],
             fitted_on=state.fitted_on,
         )
         device, epochs = self.team.device.type, state.history.best_epochs
@@ -208,10 +235,10 @@ def _parts(plan: Plan) -> list[list[int]]:
     return [part.tolist() for part in (split.train, split.val, split.test)]
 
 
-def _exposure(plan: Plan, protocol: Protocol, folder: Path, past: list[Exposure]) -> Exposure:
-    earlier = own_exposure(past, plan.videos)
-    grouping = earlier if earlier and not protocol.group_by else protocol
-    train, val, test = (sorted({k for i in part for k in plan.keys[i]}) for part in _parts(plan))
+def _exposure(plan: Plan, protocol: Protocol, folder: Path) -> Exposure:
+    grouping, keys = plan.grouping, plan.grouping.keys
+    naming = grouping.own if grouping.own and not protocol.group_by else protocol
+    train, val, test = (sorted({k for i in part for k in keys[i]}) for part in _parts(plan))
     used = {index for part in _parts(plan) for index in part}
     return Exposure(
         source="/".join(folder.resolve().parts[-2:]),
@@ -222,8 +249,9 @@ def _exposure(plan: Plan, protocol: Protocol, folder: Path, past: list[Exposure]
         unused=[
             v.name for i, v in enumerate(plan.videos) if i not in used and v.status != "failed"
         ],
-        group_by=grouping.group_by,
-        group_prefix=grouping.group_prefix,
+        signatures=grouping.signatures(),
+        group_by=naming.group_by or grouping.found_by,
+        group_prefix=naming.group_prefix,
     )
 
 

@@ -115,7 +115,7 @@ class Trainer:
 
     def train_epoch(self, epoch: int) -> float:
         recipe, data, team = self.recipe, self.data, self.team
-        batches = training_draws(data.split.train, data.cache.sampling.segments, recipe, epoch)
+        batches = training_draws(data.plan, data.cache.sampling.segments, recipe, epoch)
         parts = team.size * recipe.accumulate
         own = range(team.rank, parts, team.size)
         pieces = [[batch[part::parts] for part in own] for batch in batches]
@@ -130,7 +130,7 @@ class Trainer:
         ):
             factor = {
                 "cosine": cosine_factor(step, recipe.epochs * len(batches)),
-                "decay": paper_factor(step),
+                "decay": paper_factor(step, recipe.epochs * len(batches)),
                 "plateau": plateau_factor(self.state.history),
             }[recipe.schedule]
             for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 from tbrnet.extract.settings import EncoderTraining
 from tbrnet.features.errors import OptionError
 
+FLIP = 0.55  # TBRNet's share
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -27,7 +29,7 @@ class Recipe:
     undropped: str = ""  # a classifier that has no dropout
     label_smoothing: float = 0.1
     zoom: float = 0.25  # a crop covers up to this share less of each side
-    flip: float = 0.55
+    flip: float = 0.0  # the share of crops that are mirrored
     val_segments: int = 4
     seed: int = 0
     use_labels: bool = True
@@ -56,6 +58,8 @@ def recipe_for(
             recipe = replace(recipe, frozen_stages=4, learning_rate=1e-3)
     elif device_type == "cpu":
         recipe = Recipe(epochs=8, batch_size=16, frozen_stages=3, train_dense=False)
+    if training.mirror or (training.mirror is None and training.preset == "paper"):
+        recipe = replace(recipe, flip=FLIP)
     given = training.given()
     recipe = replace(recipe, **{f.name: given[f.name] for f in fields(recipe) if f.name in given})
     if not recipe.use_labels and training.teacher is None:

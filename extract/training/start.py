@@ -55,7 +55,7 @@ def start_from(
     network = source.network
     if not isinstance(network, TwoStream):
         raise OptionError(f"{source.name} is frozen, and can't be trained. It can be a --teacher.")
-    network.sampling = sourcing.sampling_for(network, reading)
+    network.sampling = sourcing.sampling_for(network, reading.for_preset(training.preset))
     return Start(replace(source, folder=None), network, origin, training.seed)
 
 

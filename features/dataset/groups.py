@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import UserError
+from tbrnet.features.errors import UserError, some
 from tbrnet.features.settings import Protocol
 
 FILE, NAMED = "file:", "group:"
@@ -20,9 +20,13 @@ PUBLIC_NAMES = {
 }
 
 
+def file_key(video: Video) -> str:
+    return FILE + (video.content or video.file)
+
+
 def group_keys(video: Video, protocol: Protocol) -> set[str]:
     """Return everything that ties `video` to others: its bytes, its public name, its group."""
-    keys = {FILE + (video.content or video.file)}
+    keys = {file_key(video)}
     for data_set, pattern in PUBLIC_NAMES.items():
         if match := next(filter(None, map(pattern.search, video.file.split("/"))), None):
             # UCF101's copies vary in letter case. HMDB51 has sources that differ in nothing else.
@@ -38,6 +42,19 @@ def group_keys(video: Video, protocol: Protocol) -> set[str]:
     elif not (protocol.ungrouped or video.group):
         names.append(video.subfolder)
     return keys | {named_key(name, protocol.group_prefix) for name in names if name}
+
+
+def refuse_idle_grouping(videos: Sequence[Video], protocol: Protocol) -> None:
+    """Groups of one video each would pass for known ones, and so switch off the search."""
+    pattern = protocol.group_by
+    names = [regex_group(video, pattern) if pattern else video.group for video in videos]
+    if protocol.ungrouped or not all(names) or len(set(map(str.casefold, names))) < len(names):
+        return
+    what = f"The whole match of --group-by {pattern!r}" if pattern else "The group column"
+    raise UserError(
+        f"{what} puts each video in a group of its own ({some(names)}), so it groups nothing. "
+        "Name only the person or recording, or give --ungrouped if the clips are independent."
+    )
 
 
 def named_key(name: str, prefix: str) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tbrnet.features.dataset.groups import FILE, NAMED, named_key, regex_group
+from tbrnet.features.dataset.groups import FILE, NAMED, file_key, named_key, regex_group
+from tbrnet.features.dataset.stretches import CUT, Timeline, cut_key
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import LeakError, some
 
@@ -18,6 +19,8 @@ class Exposure:
     val: list[str] = field(default_factory=list)
     test: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # names that its split left out
+    #: Each video's key and signature, by which its copies are known. Format 1 has none.
+    signatures: list[list[str]] = field(default_factory=list)
     group_by: str | None = None
     group_prefix: str = ""
     data_set: str = ""  # a public checkpoint that was fine-tuned on this, on unknown videos
@@ -29,10 +32,14 @@ class Exposure:
         return f"{self.source}, trained on {part}"
 
 
-def own_exposure(exposures: Sequence[Exposure], videos: Sequence[Video]) -> Exposure | None:
-    """Return the latest training that used some of these very videos."""
-    files = {FILE + video.content for video in videos}
-    return next((e for e in reversed(exposures) if not files.isdisjoint(e.train)), None)
+def own_exposure(exposures: Sequence[Exposure], keys: Sequence[set[str]]) -> Exposure | None:
+    """Return the latest training that used some of the very videos that have these keys."""
+    files = {key for own in keys for key in own if key.startswith((FILE, CUT))}
+    for exposure in reversed(exposures):
+        recordings = {FILE + content for content in Timeline(exposure.train).spans}
+        if not files.isdisjoint([*exposure.train, *recordings]):
+            return exposure
+    return None
 
 
 def inherited_key(video: Video, exposure: Exposure | None) -> set[str]:
@@ -43,19 +50,23 @@ def inherited_key(video: Video, exposure: Exposure | None) -> set[str]:
 
 
 def refuse_seen(
-    split: int, names: Sequence[str], keys: Sequence[set[str]], exposures: Sequence[Exposure]
+    split: int, videos: Sequence[Video], keys: Sequence[set[str]], exposures: Sequence[Exposure]
 ) -> None:
-    """Refuse test videos, given by `names` and `keys`, that an encoder in the chain has seen."""
+    """Refuse test videos, given with their `keys`, that an encoder in the chain has seen."""
     for exposure in exposures:
-        seen = {*exposure.train, *exposure.val}
-        public = f"{exposure.data_set}:"
-        hits = [{key for key in own if key in seen or key.startswith(public)} for own in keys]
-        leaked = [name for name, hit in zip(names, hits, strict=True) if hit]
+        seen, public = {*exposure.train, *exposure.val}, f"{exposure.data_set}:"
+        times, hits = Timeline(seen), []
+        for video, own in zip(videos, keys, strict=True):
+            hit = {key for key in own | {file_key(video)} if key in seen or key.startswith(public)}
+            hits.append(hit | {cut_key(video)} if times.overlaps(video) else hit)
+        leaked = [video.name for video, hit in zip(videos, hits, strict=True) if hit]
         if not leaked:
             continue
         shared = set().union(*hits)
-        same_files = all(any(key.startswith(FILE) for key in hit) for hit in hits if hit)
-        how = "were used" if same_files else "are of groups that were used"
+        same_files = all(any(key.startswith((FILE, CUT)) for key in hit) for hit in hits if hit)
+        how = (
+            "were used, as they are or as copies," if same_files else "are of groups that were used"
+        )
         remedy = f"Use an encoder trained for split {split}: `run --train-encoder` makes one each."
         if exposure.data_set:
             remedy = f"Use a checkpoint that was not fine-tuned on {exposure.data_set}."

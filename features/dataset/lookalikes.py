@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 LOOK_WIDTH, LOOK_HEIGHT = 16, 12
 CORRELATION = 0.95
 SHARE = 0.1
-MOST_PROBES = 2000  # enough to estimate the share within about a point
 BLOCK = 100
 
 
@@ -26,7 +25,6 @@ def look_alikes(
     """
     centred = looks.astype(np.float32) - looks.mean(axis=1, keepdims=True, dtype=np.float32)
     unit = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-6)
-    probes = np.random.default_rng(0).permutation(probes)[:MOST_PROBES]
     candidates = unit[others].T
 
     def pairs() -> Iterator[tuple[int, int]]:

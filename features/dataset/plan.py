@@ -1,6 +1,5 @@
 """The evaluation protocol: from labelled videos to splits that leak nothing that can be seen."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +7,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tbrnet.features.dataset.folds import Indices, deal, hold_out
-from tbrnet.features.dataset.groups import FILE, PUBLIC_NAMES, connect, group_keys, named_key
-from tbrnet.features.dataset.leaks import Exposure, inherited_key, own_exposure, refuse_seen
+from tbrnet.features.dataset.folds import VALIDATION_FOLDS, Indices, deal, hold_out
+from tbrnet.features.dataset.grouping import Grouping, found_note, refuse_twins
+from tbrnet.features.dataset.groups import PUBLIC_NAMES, refuse_idle_grouping
+from tbrnet.features.dataset.leaks import Exposure, refuse_seen
 from tbrnet.features.dataset.listing import check_labels
 from tbrnet.features.dataset.lists import apply_labels, apply_splits
-from tbrnet.features.dataset.lookalikes import look_alikes
+from tbrnet.features.dataset.repeats import Repeats, Survey
+from tbrnet.features.dataset.stretches import Timeline, cut_key, is_shuffled
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import LeakError, OptionError, UserError, some
 from tbrnet.features.settings import DEFAULT_FOLDS, Protocol
@@ -22,8 +23,6 @@ from tbrnet.features.settings import DEFAULT_FOLDS, Protocol
 FULL_SETS = {"UCF101": (101, 13_320), "HMDB51": (51, 5_100)}
 
 Parts = NDArray[np.str_]  # train, val, test or "" for each video
-#: Gives the looks of these videos, or None where they can't be known.
-Looks = Callable[[Sequence[Video]], NDArray[np.uint8] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,76 +39,93 @@ class Split:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    videos: list[Video]
     classes: list[str]
     labels: Indices  # positions in `classes`
-    groups: Indices
-    keys: list[set[str]]
+    grouping: Grouping
+    #: What validation keeps whole: the groups, and those found that a given split overrules.
+    units: Indices
     splits: list[Split]
     notes: list[str]  # what a reader of the scores should know
-    data_set: str  # UCF101 or HMDB51, if it is the whole of it under the official lists
+    data_set: str = ""  # UCF101 or HMDB51, if it is the whole of it under the official lists
+
+    @property
+    def videos(self) -> list[Video]:
+        return self.grouping.videos
+
+    @property
+    def groups(self) -> Indices:
+        return self.grouping.groups
 
 
 def make_plan(
     videos: Sequence[Video],
     protocol: Protocol,
     exposures: Sequence[Exposure] = (),
-    looks: Looks = lambda _: None,
+    survey: Survey | None = None,
     first_only: bool = False,
 ) -> Plan:
-    """Split `videos`. Failed ones take their place in a split, and are then counted out."""
+    """Split `videos`. Failed ones take their place in a split, and are then counted out.
+
+    With a `survey`, repeats are looked for among the videos whose groups are unknown.
+    """
     notes: list[str] = []
     videos, listed = _labelled(videos, protocol, notes)
     classes = sorted({video.label for video in videos})
     if len(classes) < 2:
         raise UserError(f"Every video has the label {classes[0]!r}; at least two are needed.")
+    if not protocol.final:
+        refuse_idle_grouping(videos, protocol)
     labels = np.searchsorted(classes, [video.label for video in videos])
-    own = own_exposure(exposures, videos)
-    keys = [group_keys(video, protocol) | inherited_key(video, own) for video in videos]
+    grouping = Grouping.of(videos, protocol, exposures)
     plan = Plan(
-        videos=videos,
         classes=classes,
         labels=labels,
-        groups=connect(keys),
-        keys=keys,
+        grouping=grouping,
+        units=grouping.groups,
         splits=[],
         notes=notes,
-        data_set=_full_set(classes, keys, listed),
+        data_set=_full_set(classes, grouping.keys, listed),
     )
-    all_parts, are_our_folds = _parts(plan, protocol, listed, own)
+    own = grouping.own
+    given = {} if protocol.final else listed
+    is_split_given = bool(given or (own and own.split and not protocol.final))
+    if _needs_stretches(plan, protocol, given):
+        plan = _in_stretches(plan, protocol, given)
+    repeats = plan.grouping.repeats(labels, protocol, survey) if survey else None
+    plan = _with_found_groups(plan, protocol, repeats, is_split_given)
+
+    all_parts = _parts(plan, protocol, given)
     chosen = _chosen(list(all_parts), protocol, own)
     if own and protocol.split is None and len(chosen) < len(all_parts):
         notes.append(
             f"Only split {chosen[0]} is scored: the encoder trained on the others' test videos."
         )
     for number in chosen[:1] if first_only else chosen:
-        plan.splits.append(_split(plan, number, all_parts[number](), own, exposures))
+        plan.splits.append(_split(plan, number, all_parts[number](), exposures))
     if not protocol.final:
-        _check_ungrouped(plan, protocol, looks, are_our_folds)
+        _check_tests(plan, repeats, is_split_given)
+        _note_what_is_known(plan, protocol, exposures)
     return plan
 
 
 def unlabelled_plan(videos: Sequence[Video], protocol: Protocol) -> Plan:
     """For learning from a teacher alone: no classes and no test, but groups to validate on."""
-    keys = [group_keys(video, protocol) for video in videos]
-    groups, labels = connect(keys), np.zeros(len(videos), np.intp)
+    grouping, labels = Grouping.of(list(videos), protocol, ()), np.zeros(len(videos), np.intp)
     usable = np.flatnonzero([video.status != "failed" and video.part != "test" for video in videos])
     if not len(usable):
         raise UserError("No video can be trained on: each is a test video, or can't be read.")
-    held = hold_out(labels[usable], groups[usable]) & (not protocol.final)
+    held = hold_out(labels[usable], grouping.groups[usable]) & (not protocol.final)
     failed = sum(video.status == "failed" for video in videos)
     split = Split(
         number=1, train=usable[~held], val=usable[held], test=usable[:0], failed=failed, copies=0
     )
     return Plan(
-        videos=list(videos),
         classes=[],
         labels=labels,
-        groups=groups,
-        keys=keys,
+        grouping=grouping,
+        units=grouping.groups,
         splits=[split],
         notes=[],
-        data_set="",
     )
 
 
@@ -126,6 +142,7 @@ def _labelled(
     kept = sorted((i for i, v in enumerate(videos) if v.label), key=lambda i: videos[i].name)
     if not kept:
         raise UserError("No video has a label. Put each class in a folder, or give --labels CSV.")
+    kept = _without_contradictions(videos, kept, notes)
     if unlabelled := [video.name for video in videos if not video.label]:
         notes.append(
             f"{len(unlabelled):,} videos have no label, and are left out: {some(unlabelled)}."
@@ -133,61 +150,132 @@ def _labelled(
     return [videos[i] for i in kept], {n: np.array(p, "U6")[kept] for n, p in parts.items()}
 
 
+def _without_contradictions(
+    videos: Sequence[Video], kept: list[int], notes: list[str]
+) -> list[int]:
+    """Leave out a file that lies in several classes."""
+    labels: dict[object, set[str]] = {}
+    for index in kept:
+        labels.setdefault(videos[index].identity, set()).add(videos[index].label)
+    torn = {i for i in kept if videos[i].content and len(labels[videos[i].identity]) > 1}
+    names = some(videos[i].name for i in sorted(torn, key=lambda i: (videos[i].content, i)))
+    if len(torn) == len(kept):
+        raise UserError(f"Every file lies in several classes ({names}). Give each one label.")
+    if torn:
+        notes.append(f"The same file lies in several classes, and is left out: {names}.")
+    return [index for index in kept if index not in torn]
+
+
 def _full_set(classes: list[str], keys: list[set[str]], listed: dict[int, Parts]) -> str:
+    """Name the public set that this is. A few of its files may have been left out as copies."""
     for name in PUBLIC_NAMES:
-        sizes = {(len(classes), int(np.isin(p, ("train", "test")).sum())) for p in listed.values()}
+        count, size = FULL_SETS[name]
+        sizes = [np.isin(parts, ("train", "test")).sum() for parts in listed.values()]
+        is_whole = len(classes) == count and all(0.999 * size <= own <= size for own in sizes)
         is_named = all(any(key.startswith(name) for key in own) for own in keys)
-        if sizes == {FULL_SETS[name]} and is_named:
+        if listed and is_whole and is_named:
             return name
     return ""
 
 
+def _confined_classes(plan: Plan) -> list[str]:
+    """Return the classes that lie in one group."""
+    spans = np.bincount(np.unique([plan.labels, plan.groups], axis=1)[0])
+    return [plan.classes[label] for label in np.flatnonzero(spans == 1)]
+
+
+def _needs_stretches(plan: Plan, protocol: Protocol, given: dict[int, Parts]) -> bool:
+    """Cuts of a recording stay together, unless it is the only one or the user waives that."""
+    videos, own = plan.videos, plan.grouping.own
+    if not any(video.is_cut for video in videos):
+        return False
+    if len({video.content for video in videos}) == 1 or (own and Timeline(own.train).spans):
+        return True
+    groups = plan.groups
+    is_crossed = any(
+        np.isin(groups[parts == "train"], groups[np.isin(parts, ("val", "test"))]).any()
+        for parts in given.values()
+    )
+    return protocol.ungrouped and (is_crossed if given else bool(_confined_classes(plan)))
+
+
+def _in_stretches(plan: Plan, protocol: Protocol, given: dict[int, Parts]) -> Plan:
+    grouping = plan.grouping.by_time()
+    for number, parts in given.items():
+        tested = parts == ("test" if "test" in parts else "val")
+        if is_shuffled(plan.videos, tested) and not protocol.ungrouped:
+            raise LeakError(
+                f"Split {number}'s test cuts are strewn among training cuts of the same recording, "
+                "so their score would be too high.\nTest on a stretch of its own, or drop the "
+                "given split and let tbrnet make folds. --ungrouped scores it as it is."
+            )
+    if not protocol.final:
+        plan.notes.append(
+            "Cuts of one recording are scored on separate stretches of time. The score does not "
+            "cover new recordings, people or places."
+        )
+    if given or _takes_own_split(grouping.own, protocol):
+        units = grouping.in_stretches(plan.labels, VALIDATION_FOLDS).groups
+        return replace(plan, grouping=grouping, units=units)
+    grouping = grouping.in_stretches(plan.labels, protocol.folds or DEFAULT_FOLDS)
+    return replace(plan, grouping=grouping, units=grouping.groups)
+
+
+def _with_found_groups(
+    plan: Plan, protocol: Protocol, repeats: Repeats | None, is_split_given: bool
+) -> Plan:
+    if repeats is None or (pattern := repeats.best_field()) is None:
+        return plan
+    shapes = "validation" if is_split_given or protocol.final else "the folds"
+    plan.notes.append(found_note([plan.videos[i] for i in repeats.searched], pattern, shapes))
+    found = plan.grouping.by_field(pattern, protocol)
+    return replace(plan, grouping=plan.grouping if is_split_given else found, units=found.groups)
+
+
+def _takes_own_split(own: Exposure | None, protocol: Protocol) -> bool:
+    return bool(own and own.split and not protocol.folds and protocol.split in (None, own.split))
+
+
 def _parts(
-    plan: Plan, protocol: Protocol, listed: dict[int, Parts], own: Exposure | None
-) -> tuple[dict[int, Callable[[], Parts]], bool]:
-    """Return a maker of each split's parts, and whether they are folds made here."""
+    plan: Plan, protocol: Protocol, given: dict[int, Parts]
+) -> dict[int, Callable[[], Parts]]:
+    """Return a maker of each split's parts."""
+    grouping, own = plan.grouping, plan.grouping.own
     if protocol.final:
-        return {1: lambda: np.full(len(plan.videos), "train")}, False
-    if listed and protocol.folds:
+        return {1: lambda: np.full(len(plan.videos), "train")}
+    if given and protocol.folds:
         raise OptionError("The videos already have a train and a test part, so leave out --folds.")
-    if listed:
-        return {number: parts.copy for number, parts in listed.items()}, False
-    if own and own.split and not protocol.folds and protocol.split in (None, own.split):
+    if given:
+        return {number: parts.copy for number, parts in given.items()}
+    if own and own.split and _takes_own_split(own, protocol):
         unused = np.isin([video.name for video in plan.videos], own.unused)
-        tested = _groups_with(replace(plan, groups=_groups_without(plan, unused)), own.test)
+        tested = grouping.reached(own.test, grouping.without(unused))
         parts = np.where(unused, "unused", np.where(tested, "test", "train"))
         plan.notes.append(f"The split is the encoder's own ({own.summary()}).")
-        return {own.split: parts.copy}, False
+        return {own.split: parts.copy}
 
-    for label, name in enumerate(plan.classes):
-        if len(np.unique(plan.groups[plan.labels == label])) == 1:
-            raise UserError(
-                f"All videos of the class {name!r} are one group (one file, recording, subfolder "
-                "or person), so it can't be both trained and tested. Add videos of another group, "
-                "or remove the class. If its subfolder is no person or place, give --ungrouped."
-            )
-    groups = int(plan.groups.max()) + 1
+    for name in _confined_classes(plan):
+        members = [video for video in plan.videos if video.label == name]
+        remedy = "Add videos of another group, or remove the class."
+        if len(members) > 1 and all(video.is_cut for video in members):
+            remedy += " --ungrouped scores each recording on separate stretches of time."
+        elif len(members) > 1 and members[0].subfolder and not protocol.ungrouped:
+            remedy += " If its subfolder is no person or place, give --ungrouped."
+        raise UserError(
+            f"All videos of the class {name!r} are one group (one file, recording, subfolder or "
+            f"person), so it can't be both trained and tested. {remedy}"
+        )
+    groups = int(grouping.groups.max()) + 1
     folds = protocol.folds or min(DEFAULT_FOLDS, groups)
     if folds > groups:
-        raise UserError(f"--folds is {folds}, but there are only {groups} groups.")
-    fold = deal(plan.labels, plan.groups, folds)
+        found = f" {plan.notes[-1]}" if grouping.found_by else ""
+        raise UserError(f"--folds is {folds}, but there are only {groups} groups.{found}")
+    fold = deal(plan.labels, grouping.groups, folds)
 
     def maker(number: int) -> Callable[[], Parts]:
         return lambda: np.where(fold == number - 1, "test", "train")
 
-    return {number: maker(number) for number in range(1, folds + 1)}, True
-
-
-def _groups_with(plan: Plan, keys: Sequence[str]) -> NDArray[np.bool_]:
-    wanted = set(keys)
-    return np.isin(plan.groups, plan.groups[[not wanted.isdisjoint(own) for own in plan.keys]])
-
-
-def _groups_without(plan: Plan, dropped: NDArray[np.bool_]) -> Indices:
-    """A copy that is left out no longer ties its own group to its twin's."""
-    if not dropped.any():
-        return plan.groups
-    return connect([set() if out else own for out, own in zip(dropped, plan.keys, strict=True)])
+    return {number: maker(number) for number in range(1, folds + 1)}
 
 
 def _chosen(numbers: list[int], protocol: Protocol, own: Exposure | None) -> list[int]:
@@ -198,10 +286,8 @@ def _chosen(numbers: list[int], protocol: Protocol, own: Exposure | None) -> lis
     return [protocol.split]
 
 
-def _split(
-    plan: Plan, number: int, parts: Parts, own: Exposure | None, exposures: Sequence[Exposure]
-) -> Split:
-    videos, name = plan.videos, f"Split {number}"
+def _split(plan: Plan, number: int, parts: Parts, exposures: Sequence[Exposure]) -> Split:
+    videos, grouping, name = plan.videos, plan.grouping, f"Split {number}"
     if "val" in parts and "test" not in parts:
         parts[parts == "val"] = "test"
         plan.notes.append(f"{name} has no test part, so its val part is scored as the test.")
@@ -211,11 +297,12 @@ def _split(
     _drop_copies(plan, parts, "val", ("train",))
     _refuse_shared_groups(plan, parts, name)
     test = np.flatnonzero(parts == "test")
-    refuse_seen(number, [videos[i].name for i in test], [plan.keys[i] for i in test], exposures)
+    refuse_seen(number, [videos[i] for i in test], [grouping.keys[i] for i in test], exposures)
 
     failed = np.isin(parts, ("train", "val", "test")) & [v.status == "failed" for v in videos]
     parts[failed] = ""
-    if own and (validated := _groups_with(plan, own.val) & np.isin(parts, ("train", "val"))).any():
+    validated = grouping.reached(grouping.own.val if grouping.own else (), grouping.groups)
+    if (validated := validated & np.isin(parts, ("train", "val"))).any():
         parts[parts == "val"] = "train"
         parts[validated] = "val"
     train = np.flatnonzero(parts == "train")
@@ -226,7 +313,7 @@ def _split(
             "Add some, or remove the class."
         )
     if "val" not in parts:
-        parts[train[hold_out(plan.labels[train], plan.groups[train])]] = "val"
+        parts[train[hold_out(plan.labels[train], plan.units[train])]] = "val"
     split = Split(
         number=number,
         train=np.flatnonzero(parts == "train"),
@@ -235,26 +322,28 @@ def _split(
         failed=int(failed.sum()),
         copies=copies,
     )
-    untested = sorted(set(plan.classes) - {videos[i].label for i in split.test})
-    if len(split.test) and untested:
-        plan.notes.append(f"{name} has no test video of {some(untested, 10)}: not in mean_class.")
     if copies:
-        plan.notes.append(f"{name}: {copies:,} copies of test videos were dropped from training.")
+        plan.notes.append(
+            f"{name}: {copies:,} copies of test videos, or cuts that overlap them, were "
+            "dropped from training."
+        )
     if not len(split.val):
         plan.notes.append(f"{name} has too few groups to validate on, so nothing is tuned.")
     return split
 
 
 def _drop_copies(plan: Plan, parts: Parts, kept: str, others: tuple[str, ...]) -> int:
-    held = {plan.videos[i].identity for i in np.flatnonzero(parts == kept)}
-    is_copy = [bool(video.content) and video.identity in held for video in plan.videos]
+    is_copy = np.isin(plan.grouping.copy_of, plan.grouping.copy_of[parts == kept])
+    if plan.grouping.is_by_time:
+        times = Timeline(cut_key(plan.videos[i]) for i in np.flatnonzero(parts == kept))
+        is_copy |= [times.overlaps(video) for video in plan.videos]
     dropped = np.isin(parts, others) & is_copy
     parts[dropped] = "copy"
     return int(dropped.sum())
 
 
 def _refuse_shared_groups(plan: Plan, parts: Parts, name: str) -> None:
-    groups = _groups_without(plan, np.isin(parts, ("copy", "unused")))
+    groups = plan.grouping.without(np.isin(parts, ("copy", "unused")))
     for held, others in (("test", ("train", "val")), ("val", ("train",))):
         learning = np.isin(parts, others)
         shared = np.flatnonzero((parts == held) & np.isin(groups, groups[learning]))
@@ -264,41 +353,47 @@ def _refuse_shared_groups(plan: Plan, parts: Parts, name: str) -> None:
                 f"{name} has {len(shared):,} {held} videos whose group (file, recording, subfolder "
                 f"or person) is trained on too: {plan.videos[shared[0]].name} and "
                 f"{plan.videos[other].name}, for one. Their score would be too high.\nKeep each "
-                "group on one side, or drop the given split and let tbrnet make folds. If "
-                "subfolders are no people or places, give --ungrouped."
+                "group on one side, or drop the given split and let tbrnet make folds. --ungrouped "
+                "declares that subfolders and recordings are no groups."
             )
 
 
-def _check_ungrouped(plan: Plan, protocol: Protocol, looks: Looks, are_our_folds: bool) -> None:
-    """Where no group is known, say so, and stop if clips seem to share recordings."""
+def _check_tests(plan: Plan, repeats: Repeats | None, is_split_given: bool) -> None:
+    """Refuse a split with nothing to test, and twins that no group keeps on one side."""
     if empty := [split.number for split in plan.splits if not len(split.test)]:
         raise UserError(f"Split {empty[0]} has no test video. To train without one, give --final.")
-    files = Counter(folder for folder, _ in {(v.subfolder.casefold(), v.file) for v in plan.videos})
-
-    def is_alone(video: Video, keys: set[str]) -> bool:
-        """A subfolder that holds one clip names no person or place."""
-        is_own = files[video.subfolder.casefold()] == 1 and not (protocol.group_by or video.group)
-        own = named_key(video.subfolder, protocol.group_prefix) if is_own else None
-        return all(key.startswith(FILE) or key == own for key in keys)
-
-    alone = np.array(list(map(is_alone, plan.videos, plan.keys, strict=False)))
-    if not alone.any():
+    if repeats is None:
         return
-    plan.notes.append(
-        f"No groups are known for {alone.sum():,} of {len(alone):,} videos, so each file counts as "
-        "one. The score does not cover new people or places."
-    )
-    if protocol.ungrouped or (seen := looks(plan.videos)) is None:
+    positions, groups = np.arange(len(plan.videos)), plan.groups
+    if not is_split_given:
+        refuse_twins(plan.videos, repeats.twins(groups, positions >= 0, positions >= 0), "")
         return
-    for split in plan.splits[:1] if are_our_folds else plan.splits:
-        probes, others = split.test, np.concatenate([split.train, split.val])
-        if are_our_folds:
-            probes = others = np.concatenate([probes, others])
-        if pairs := look_alikes(seen, plan.labels, plan.groups, probes[alone[probes]], others):
-            named = some(f"{plan.videos[a].name} and {plan.videos[b].name}" for a, b in pairs)
-            raise LeakError(
-                f"Over a tenth of the clips have a look-alike in their own class and in no other: "
-                f"{named}. If they were cut from one recording, the score would be too high.\n"
-                "Name the recordings with --group-by REGEX or a `group` column, or give "
-                "--ungrouped if the clips are independent."
+    for split in plan.splits:
+        tested, trained = (np.isin(positions, p) for p in (split.test, [*split.train, *split.val]))
+        where = f" across split {split.number}"
+        refuse_twins(plan.videos, repeats.twins(groups, tested, trained), where)
+        if np.isin(plan.units[tested], plan.units[trained]).any():
+            plan.notes.append(
+                f"Split {split.number} has those groups on both sides, so its score does not cover "
+                "new people or places."
             )
+
+
+def _note_what_is_known(plan: Plan, protocol: Protocol, exposures: Sequence[Exposure]) -> None:
+    grouping, notes = plan.grouping, plan.notes
+    tested = {plan.videos[index].label for split in plan.splits for index in split.test}
+    if untested := sorted(set(plan.classes) - tested):
+        notes.append(f"There is no test video of {some(untested, 10)}: not in mean class.")
+    if copies := len(plan.videos) - len(np.unique(grouping.copy_of)):
+        notes.append(f"{copies:,} videos are copies of others. No copy lies across a split.")
+    is_found = not np.array_equal(plan.units, grouping.groups)
+    if (unknown := grouping.unknown(protocol)).any() and not is_found:
+        notes.append(
+            f"No groups are known for {unknown.sum():,} of {len(unknown):,} videos, so each file "
+            "counts as one. The score does not cover new people or places."
+        )
+    if any(exposure.train and not exposure.signatures for exposure in exposures):
+        notes.append(
+            "The encoder knows its training videos only by their bytes, so a re-encoded copy of "
+            "one would pass unseen. One that is trained now knows them by what they show."
+        )

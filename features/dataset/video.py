@@ -54,8 +54,11 @@ class Video:
     @property
     def file(self) -> str:
         """The name without the range of a cut."""
-        is_cut = self.start is not None or self.end is not None
-        return self.name.rpartition("#")[0] if is_cut else self.name
+        return self.name.rpartition("#")[0] if self.is_cut else self.name
+
+    @property
+    def is_cut(self) -> bool:
+        return self.start is not None or self.end is not None
 
 
 def cut_name(file: str, start: float | None, end: float | None) -> str:

@@ -1,7 +1,8 @@
 """Reading a run: a folder with a manifest, and a file for each row, split and seed."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import zlib
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,8 @@ from tbrnet.features.dataset.plan import Plan, Split
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import digest, read_manifest
 
-PROBE = "linear"
+PROBE, SELECTED, BLEND = "linear", "selected", "+probe"
+PROBE_SETTINGS = ("retrain", "selection")
 CELLS = "cells"
 THUMBNAILS = "thumbnails.json"
 
@@ -30,6 +32,13 @@ class Source:
     recipe: dict[str, Any]
     encoder_path: str | None = None  # relative to the run
     history: list[str] = field(default_factory=list)  # what its encoder was trained on
+
+    @property
+    def encoder(self) -> str:
+        """Its name, as it stands beside a score."""
+        name = str(self.recipe["encoder"])
+        is_trained = "init" in self.recipe or any("trained on" in past for past in self.history)
+        return f"trained {name}" if is_trained else name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +65,7 @@ class RunSplit:
 
         names: dict[int, str] = {}
         for index in split.test:
-            own = min(plan.keys[index], key=lambda key: (key.startswith(FILE), key))
+            own = min(plan.grouping.keys[index], key=lambda key: (key.startswith(FILE), key))
             names.setdefault(plan.groups[index], own)
         parts = [described(part) for part in (split.train, split.val, split.test)]
         return cls(
@@ -85,6 +94,24 @@ class Row:
         """Name the cell. The probe draws nothing at random, so its seeds share one."""
         return digest([split.key, self.decoder, self.settings, seed * (self.decoder != PROBE)])
 
+    @property
+    def is_blend(self) -> bool:
+        """Whether it averages a decoder's logits with the probe's."""
+        return bool(self.settings.get("add_probe"))
+
+    def halves(self) -> tuple[Row, Row]:
+        """Return the decoder and the probe of a blend."""
+        alone = self.settings | {"add_probe": False}
+        probe = {name: self.settings[name] for name in PROBE_SETTINGS}
+        return (
+            replace(self, name=self.name.removesuffix(BLEND), settings=alone),
+            Row(name=PROBE, decoder=PROBE, settings=probe),
+        )
+
+
+#: The run's answer. In each split it stands for the row that the split's validation videos favour.
+ANSWER = Row(name=SELECTED, decoder=SELECTED, settings={})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
@@ -93,6 +120,7 @@ class Cell:
     scores: NDArray[np.float32]  # (test video, class): probabilities
     val_top1: float | None
     val_loss: float | None
+    val_scores: NDArray[np.float32] | None = None  # (validation video, class); not in format 1
     attention: NDArray[np.float32] | None = None  # (test video, segment)
     curves: dict[str, list[float]] = field(default_factory=dict)  # a value for each epoch
     chosen: dict[str, Any] = field(default_factory=dict)  # what validation picked
@@ -121,13 +149,18 @@ class Cell:
 class Manifest:
     classes: list[str]
     splits: list[RunSplit]
-    rows: list[Row]  # the first is the one that others are compared with
+    rows: list[Row]  # those that have cells
     seeds: int
     notes: list[str]
     failed: dict[str, str]  # the cause, by video
     data_set: str
     versions: dict[str, str] = field(default_factory=dict)
     finished: bool = False
+    selected: list[str] = field(default_factory=list)  # each split's row, once it is finished
+
+    @property
+    def is_encoder(self) -> bool:
+        return "selection" not in self.rows[0].settings
 
     @classmethod
     def of(cls, plans: list[Plan], splits: list[RunSplit], rows: list[Row], seeds: int) -> Self:
@@ -142,6 +175,11 @@ class Manifest:
             failed={v.name: v.error for p in plans for v in p.videos if v.status == "failed"},
             data_set=plans[0].data_set,
         )
+
+    def encoders(self, row: Row, split: RunSplit) -> str:
+        """Name the encoders whose features a row reads."""
+        read = {0} if self.is_encoder else {part[0] for part in row.settings["selection"]["parts"]}
+        return " + ".join(split.sources[number].encoder for number in sorted(read))
 
     def cells(self) -> list[tuple[Row, RunSplit, int]]:
         return [(r, s, seed) for r in self.rows for s in self.splits for seed in range(self.seeds)]
@@ -167,17 +205,28 @@ def cell_path(folder: Path, key: str) -> Path:
     return folder / CELLS / f"{key}.safetensors"
 
 
+def checksums(arrays: Arrays, facts: str) -> dict[str, int]:
+    sums = {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()}
+    return sums | {"facts": zlib.crc32(facts.encode())}
+
+
 def read_arrays(path: Path, prefix: str) -> tuple[Arrays, dict[str, Any]]:
-    """Return a file's arrays whose names start with `prefix`, and its facts."""
+    """Return a file's arrays whose names start with `prefix`, and its facts, checked."""
     try:
         with safe_open(path, "numpy") as file:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
-            arrays = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-            return arrays, json.loads(file.metadata()["facts"])
+            arrays, metadata = {name: file.get_tensor(name) for name in names}, file.metadata()
+        found = checksums(arrays, metadata["facts"])
+        # Format 1 has no checksums.
+        written = json.loads(metadata["checksums"]) if "checksums" in metadata else found
+        if not found.items() <= written.items():
+            raise ValueError("a checksum fails")
+        facts = json.loads(metadata["facts"])
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"{path} is missing or damaged. Remove it, and repeat the command that made the run."
+            f"{path} is missing or damaged. Repeat the command that made the run, which mends it."
         ) from error
+    return {name.removeprefix(prefix): array for name, array in arrays.items()}, facts
 
 
 class Run:
@@ -194,31 +243,58 @@ class Run:
         """The cause, for each video that could not be read."""
         return self.manifest.failed
 
+    @property
+    def rows(self) -> list[Row]:
+        """The lines of its table. The first is its answer: for an encoder, the fused classifier."""
+        return self.manifest.rows if self.manifest.is_encoder else [ANSWER, *self.manifest.rows]
+
+    def row_in(self, row: Row, split: RunSplit) -> Row:
+        """Return the row with cells that `row` stands for in one split."""
+        return self._selected[split.number] if row is ANSWER else row
+
+    @cached_property
+    def _selected(self) -> dict[int, Row]:
+        manifest, named = self.manifest, {row.name: row for row in self.manifest.rows}
+        if manifest.selected:
+            pairs = zip(manifest.splits, manifest.selected, strict=True)
+            return {split.number: named[name] for split, name in pairs}
+        # Format 1 did not select. It answered with one of its decoders, never with the probe.
+        decoders = [row for row in manifest.rows if row.decoder != PROBE] or manifest.rows
+        return {split.number: self.favourite(split, decoders) for split in manifest.splits}
+
+    def favourite(self, split: RunSplit, rows: list[Row]) -> Row:
+        """Return the row with the best top-1, then loss, on this split's validation videos.
+
+        With none to tell, it is the probe, which has the least to go wrong.
+        """
+
+        def merit(row: Row) -> tuple[float, float, bool]:
+            top1, loss = self.validation(row, [split]) or (0.0, 0.0)
+            return round(top1, 6), -loss, row.decoder == PROBE
+
+        return max(rows, key=merit)
+
     def cell(self, row: Row, split: RunSplit, seed: int) -> Cell:
-        arrays, facts = read_arrays(cell_path(self.folder, row.key(split, seed)), "test.")
-        return Cell(scores=arrays["scores"], attention=arrays.get("attention"), **facts)
+        key = self.row_in(row, split).key(split, seed)
+        arrays, facts = read_arrays(cell_path(self.folder, key), "test.")
+        return Cell(**{**facts, **arrays})
 
     def weights(self, key: str) -> Arrays:
         return read_arrays(cell_path(self.folder, key), "weights.")[0]
 
-    def validation(self, row: Row) -> tuple[float, float] | None:
+    def validation(self, row: Row, splits: list[RunSplit]) -> tuple[float, float] | None:
         """Return a row's mean validation top-1 and loss."""
-        cells = [self.cell(*cell) for cell in self.manifest.cells() if cell[0] is row]
+        cells = (self.cell(row, s, seed) for s in splits for seed in range(self.manifest.seeds))
         pairs = [(cell.val_top1, cell.val_loss) for cell in cells if cell.val_top1 is not None]
         means = np.asarray(pairs, np.float64).mean(axis=0) if pairs else None
         return None if means is None else (float(means[0]), float(means[1]))
 
-    @cached_property
-    def best(self) -> Row:
-        """The decoder with the best validation top-1, then loss. The probe only if it is alone."""
-
-        def merit(row: Row) -> tuple[bool, float, float]:
-            top1, loss = self.validation(row) or (0.0, 0.0)
-            return row.decoder != PROBE, round(top1, 6), -loss
-
-        return max(self.manifest.rows, key=merit)
-
     def thumbnails(self) -> dict[str, str]:
-        """Return JPEGs in base 64, by video, of the best row's most confident mistakes."""
+        """Return JPEGs in base 64, by video, of the answer's most confident mistakes."""
         path = self.folder / THUMBNAILS
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except ValueError, TypeError:
+            raise UserError(
+                f"{path} is damaged. Repeat the command that made the run, which mends it."
+            ) from None

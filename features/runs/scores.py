@@ -69,6 +69,25 @@ def outcomes(run: Run, row: Row) -> Outcomes:
     )
 
 
+def pooled_mean_class(run: Run, row: Row) -> float:
+    """Pool the splits first: a rare class would otherwise count only in the folds that have it."""
+    splits = run.manifest.splits
+    labels = [label for split in splits for label in split.labels]
+    by_seed = [
+        score(np.concatenate([run.cell(row, s, seed).scores for s in splits]), labels).mean_class
+        for seed in range(run.manifest.seeds)
+    ]
+    return float(np.mean(by_seed))
+
+
+def commonest_class(run: Run) -> tuple[str, float, float]:
+    """Return the commonest class, and the top-1 and mean class of always answering it."""
+    classes, splits = run.manifest.classes, run.manifest.splits
+    counts = [np.bincount(split.labels, minlength=len(classes)) for split in splits]
+    shares = np.mean([own / own.sum() for own in counts], axis=0)
+    return classes[shares.argmax()], 100 * float(shares.max()), 100 / int((shares > 0).sum())
+
+
 @dataclass(frozen=True)
 class Mistake:
     video: str

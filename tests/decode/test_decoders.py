@@ -57,6 +57,14 @@ def test_the_shortcut_lstm_reads_each_input_plus_the_attended_state():
     )
 
 
+@pytest.mark.parametrize(("preset", "shape"), [("paper", (2, 5, 6)), ("default", (2, 3))])
+def test_the_paper_drops_the_bilstms_outputs(preset, shape):
+    decoder, shapes = build(DecoderTraining(preset=preset, hidden=3, dropout=0.5), 6, 4), []
+    decoder.dropout.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    decoder(torch.zeros(2, 5, 6))
+    assert shapes[0] == shape
+
+
 def test_the_paper_presets_bilstm_has_403_million_weights():
     with torch.device("meta"):
         decoder = build(DecoderTraining(preset="paper").resolved(9000, 8192, False), 8192, 101)

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 from synthetic import write_store
 
 import tbrnet
+from tbrnet.decode.report.details import details_of
 from tbrnet.decode.report.table import as_latex, as_markdown
 
 NAMES = ["<script>document.title='run'</script>", "=1+1", "$x^$", "a_b&c%"]
@@ -37,7 +38,7 @@ def test_the_page_in_a_browser(run, shared_out, tmp_path):
         assert [url for url in requests if not url.startswith("data:")] == [page_file.as_uri()]
         assert not complaints and page.locator("script").count() == 0
         assert all(name in page.inner_text("body") for name in NAMES)
-        assert page.locator("#scores tr").count() == 5
+        assert page.locator("#scores tr").count() == 9
         for width in (1400, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -51,22 +52,50 @@ def test_the_page_in_a_browser(run, shared_out, tmp_path):
 
 def test_the_table_agrees_with_the_results(run):
     rows = tbrnet.read_csv(run.folder / "results.csv")
-    first, probe = tbrnet.report(run).lines
+    first, alone, *_ = tbrnet.report(run).lines
     assert first.top1 == pytest.approx(np.mean([float(row["top1"]) for row in rows[:2]]), abs=1e-3)
-    assert probe.difference == pytest.approx(probe.top1 - first.top1)
-    assert probe.difference_interval[0] < probe.difference < probe.difference_interval[1]
+    assert alone.difference == pytest.approx(alone.top1 - first.top1)
+    assert alone.difference_interval[0] < alone.difference < alone.difference_interval[1]
     assert {row["label"] for row in tbrnet.read_csv(run.folder / "predictions.csv")} > set(NAMES)
     assert ",=1+1" not in (run.folder / "predictions.csv").read_text()
 
 
 def test_the_papers_figures_need_the_full_data_set(run, tmp_path):
     full = tbrnet.Run(run.folder, replace(run.manifest, data_set="HMDB51"))
-    assert [line.paper for line in tbrnet.summarise([run, full], tmp_path).lines] == [
-        None,
-        None,
-        72.8,
-        None,
-    ]
+    figures = [line.paper for line in tbrnet.summarise([run, full], tmp_path).lines]
+    assert figures == [None] * 5 + [72.8, None, None]
+
+
+def test_a_rare_class_that_is_always_missed_halves_mean_class(tmp_path):
+    features = np.random.default_rng(0).normal(size=(103, 2, 4))
+    store = write_store(tmp_path / "s", features, ["fall"] * 3 + ["normal"] * 100)
+    run = tbrnet.train_decoder(
+        store, tmp_path / "run", training=tbrnet.DecoderTraining(decoder="linear")
+    )
+    summary = tbrnet.report(run)
+    assert summary.lines[0].mean_class == 50
+    for text in (str(summary), summary.path.read_text()):
+        assert "would score 97.1 (mean class 50.0)" in text
+
+
+def test_the_attention_caption_gives_the_first_segment_and_the_last(run):
+    attention = details_of(run, "").attention
+    assert (attention[0], attention[-1]) != (min(attention), max(attention))
+    caption = f"{attention[0]:.3f} in the first segment to {attention[-1]:.3f} in the last"
+    assert caption in tbrnet.report(run).path.read_text()
+
+
+def test_no_report_outlives_its_scores(store, tmp_path):
+    def train(**changes):
+        training = tbrnet.DecoderTraining(decoder="linear", **changes)
+        tbrnet.train_decoder(store, tmp_path / "out/run", training=training, overwrite=True)
+        return sorted(path.name for path in tmp_path.rglob("report*"))
+
+    train()
+    for out in (None, tmp_path / "out/report.html"):
+        tbrnet.report(tmp_path / "out/run", out=out)
+    assert len(train()) == 6
+    assert train(layers="motion") == []
 
 
 def test_names_stay_text_in_markdown_and_latex():

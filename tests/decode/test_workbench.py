@@ -54,7 +54,7 @@ def test_table_4_narrows_once_a_split_and_resumes(store, tmp_path, monkeypatch):
     )
     whole = tbrnet.ablate(store, tmp_path / "whole", **settings)
     assert len(narrowings) == 1
-    assert list(top1(whole)) == [*TABLE_4, "linear"] and min(top1(whole).values()) > 90
+    assert list(top1(whole)) == ["selected", *TABLE_4, "linear"] and min(top1(whole).values()) > 90
     monkeypatch.setattr(RunWriter, "put", put)
     with pytest.raises(KeyboardInterrupt):
         tbrnet.ablate(store, tmp_path / "run", **settings)
@@ -73,7 +73,7 @@ def test_test_videos_shape_nothing(store, tmp_path):
         writer.put(rows, {"features": np.full((len(rows), 6, 20), 99)})
     second = tbrnet.train_decoder(store, tmp_path / "second", training=TINY, **ONE)
     keys = [path.stem for path in first.folder.glob("cells/*")]
-    assert len(keys) == 3 and top1(first) != top1(second)
+    assert len(keys) == 4 and top1(first) != top1(second)
     np.testing.assert_equal(list(map(first.weights, keys)), list(map(second.weights, keys)))
 
 
@@ -86,7 +86,7 @@ def test_a_run_grows_freely_and_shrinks_only_when_asked(cli, store, tmp_path):
     assert "hidden 16" in cli(*call, "--seeds", 2, "--hidden", 4, status=1).stderr
     assert (tmp_path / "run/results.csv").read_text() == before
     cli(*call, "--seeds", 1, "--hidden", 4, "--overwrite")
-    assert len(tbrnet.read_csv(tmp_path / "run/results.csv")) == 2
+    assert len(tbrnet.read_csv(tmp_path / "run/results.csv")) == 4
     cli("inspect", tmp_path / "run", "--verify")
     assert "not empty" in cli("train-decoder", store, tmp_path, "--overwrite", status=1).stderr
 
@@ -104,7 +104,7 @@ def test_sweeps_from_options_and_toml(cli, store, tmp_path):
         *WORDS,
     )
     names = [row["decoder"] for row in tbrnet.read_csv(tmp_path / "run/results.csv")]
-    assert len(names) == 8 and "lstm layers=motion pool_segments=2" in names
+    assert len(names) == 13 and "lstm layers=motion pool_segments=2" in names
     for text, cause in (("hidden = ['big']", "whole number"), ("hiden = [1]", "Can't sweep hiden")):
         (tmp_path / "sweep.toml").write_text(text)
         assert (
@@ -119,15 +119,72 @@ def test_the_winner_is_chosen_on_validation(store, tmp_path):
     run = tbrnet.ablate(
         store, tmp_path / "run", sweep={"learning_rate": [1e-9, 1e-2]}, training=ALONE, **ONE
     )
-    assert run.best.settings["learning_rate"] == 1e-2
+    assert top1(run)["selected"] > 90 > top1(run)["bilstm-attention-shortcut learning_rate=1e-09"]
 
 
-def test_an_untrained_decoder_answers_as_the_probe_unless_it_stands_alone(store, tmp_path):
-    sweep = {"add_probe": [True, False], "learning_rate": 1e-9}
-    run = tbrnet.ablate(store, tmp_path / "run", sweep=sweep, training=TINY, **ONE)
-    (split,) = run.manifest.splits
-    both, alone, probe = (np.log(run.cell(row, split, 0).scores) for row in run.manifest.rows)
-    assert (2 * both - alone - probe).std(axis=1).max() < 0.02 * probe.std()
+def test_each_split_selects_by_its_own_validation_videos(tmp_path):
+    random, labels = np.random.default_rng(0), list("ab" * 30)
+    stores = [
+        write_store(tmp_path / f"{k}", random.normal(size=(60, 1, 4)), labels) for k in range(6)
+    ]
+    sweep = {"decoder": ["linear"], "stores": list("123456")}
+    run = tbrnet.ablate(stores, tmp_path / "run", sweep=sweep, running=Running(seeds=1))
+    results = tbrnet.read_csv(run.folder / "results.csv")
+    assert len({row["model"] for row in results[:5]}) > 1
+    for answer in results[:5]:
+        rivals = {r["decoder"]: r for r in results[5:] if r["split"] == answer["split"]}
+        assert rivals[answer["model"]] | {"decoder": "selected"} == answer
+        assert float(answer["val_top1"]) == max(float(r["val_top1"]) for r in rivals.values())
+
+
+@pytest.mark.parametrize("width", [0, 8])
+def test_a_row_is_the_decoder_alone_and_its_blend_is_another(store, tmp_path, width):
+    training = replace(TINY, learning_rate=1e-9, width=width)
+    run = tbrnet.train_decoder(store, tmp_path / "run", training=training, **ONE)
+    scores, (split,) = top1(run), run.manifest.splits
+    assert scores["bilstm-attention-shortcut"] < 70 < scores["bilstm-attention-shortcut+probe"]
+    alone, both, probe = (np.log(run.cell(row, split, 0).scores) for row in run.manifest.rows)
+    assert (2 * both - alone - probe).std(axis=1).max() < 1e-4
+
+
+def test_the_record_gives_the_epochs_that_the_kept_weights_had(store, tmp_path):
+    sweep = {"retrain": [True, False], "learning_rate": 0.3, "patience": 3, "epochs": 40}
+    run = tbrnet.ablate(store, tmp_path / "run", sweep=sweep, training=ALONE, **ONE)
+    again, once = (run.cell(row, run.manifest.splits[0], 0) for row in run.manifest.rows[:2])
+    losses = once.curves["val_loss"]
+    assert once.chosen["epochs"] == np.argmin(losses) + 1 < len(losses) == again.chosen["epochs"]
+
+
+def test_damage_to_a_run_is_found_and_mended(cli, store, tmp_path):
+    call = ("train-decoder", store, tmp_path / "run", *WORDS)
+    cli(*call)
+    files = [
+        *tmp_path.glob("run/cells/*"),
+        *tmp_path.glob("run/t*.json"),
+        *tmp_path.glob("run/*.csv"),
+    ]
+    for file in files:
+        whole = file.read_bytes()
+        zeroed = whole[:-40] + bytes(20) + whole[-20:]
+        file.write_bytes(zeroed if file.suffix == ".safetensors" else whole[: -1 - len(whole) // 2])
+        assert file.name in cli("inspect", tmp_path / "run", "--verify", status=1).stderr
+        cli(*call)
+        cli("inspect", tmp_path / "run", "--verify")
+    assert len(files) == 7
+
+
+def test_an_edited_module_is_trained_anew_and_nothing_is_lost(store, tmp_path):
+    def scored(factor):
+        names = {"torch": torch}
+        body = f"def forward(self, x): return super().forward(x.mean(1) * {factor})"
+        exec(f"class Own(torch.nn.Linear):\n {body}", names)
+        settings = {"sweep": {"decoder": []}, "training": ALONE, "modules": {"own": names["Own"]}}
+        return top1(tbrnet.ablate(store, tmp_path / "run", **settings, **ONE))["own"]
+
+    assert scored(1) > 80
+    first = set(tmp_path.glob("run/cells/*"))
+    assert scored(0) < 50
+    assert first < set(tmp_path.glob("run/cells/*"))
 
 
 def test_a_users_module_joins_the_table(store, tmp_path):
@@ -144,7 +201,8 @@ def test_a_users_module_joins_the_table(store, tmp_path):
         training=training,
         **ONE,
     )
-    assert list(top1(run)) == ["mean", "peak", "linear"] and top1(run)["peak"] > 80
+    assert list(top1(run)) == ["selected", "mean", "mean+probe", "peak", "peak+probe", "linear"]
+    assert top1(run)["peak"] > 80
 
 
 def test_stores_are_compared_and_joined(tmp_path):

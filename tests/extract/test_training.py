@@ -12,6 +12,7 @@ import tbrnet
 from tbrnet import EncoderTraining, LeakError, Protocol, Reading
 from tbrnet.extract.encoders import catalog, hub, saved
 from tbrnet.extract.encoders.stinp import Stinp, StinpConfig
+from tbrnet.extract.training.batches import training_draws
 from tbrnet.extract.training.checkpoint import Checkpoint
 from tbrnet.extract.training.learner import Learner
 from tbrnet.extract.training.recipe import recipe_for
@@ -19,14 +20,16 @@ from tbrnet.extract.training.teacher import Teacher
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset import identity
 from tbrnet.features.dataset.listing import list_videos
+from tbrnet.features.dataset.plan import make_plan
+from tbrnet.features.errors import VideoError
 
 TINY = EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8)
 BY_TAKE = Protocol(group_by=r"take\d", folds=3)
 DECODER = {"training": tbrnet.DecoderTraining(decoder="linear"), "running": tbrnet.Running(seeds=1)}
 
 
-def train(videos, folder, protocol=BY_TAKE, encoder=None, **changes):
-    settings = {"training": replace(TINY, **changes), "reading": Reading(segments=2)}
+def train(videos, folder, protocol=BY_TAKE, encoder=None, flow=None, **changes):
+    settings = {"training": replace(TINY, **changes), "reading": Reading(segments=2, flow=flow)}
     return tbrnet.train_encoder(videos, folder, encoder=encoder, protocol=protocol, **settings)
 
 
@@ -91,6 +94,43 @@ def test_the_cache_changes_no_result_and_keeps_its_limit(
     train(shared_videos, tmp_path / "e", cache=tmp_path, cache_limit=0.001)
     assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("clip-*")) <= 1e6
     torch.testing.assert_close(weights(tmp_path / "e"), weights(trained), rtol=0, atol=0)
+
+
+def test_a_video_that_failed_is_tried_again(shared_videos, tmp_path, monkeypatch):
+    real, slow = Readers.read, "up/take0_up.mp4"
+
+    def read(readers, video, *rest):
+        return VideoError("the reader hung") if video.name == slow else real(readers, video, *rest)
+
+    settings = {"training": replace(TINY, epochs=1, cache=tmp_path), "protocol": BY_TAKE}
+    with monkeypatch.context() as patch:
+        patch.setattr(Readers, "read", read)
+        assert list(tbrnet.train_encoder(shared_videos, tmp_path / "e", **settings).failed) == [
+            slow
+        ]
+    assert not tbrnet.train_encoder(
+        shared_videos, tmp_path / "e", overwrite=True, **settings
+    ).failed
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "videos.json", "run.json", "encoder.json"])
+def test_a_damaged_training_is_mended(trained, shared_videos, tmp_path, name):
+    folder = shutil.copytree(trained, tmp_path / "e")
+    (folder / name).write_bytes((folder / name).read_bytes()[:50])
+    settings = {"training": TINY, "reading": Reading(segments=2), "protocol": BY_TAKE}
+    tbrnet.train_encoder(shared_videos, folder, overwrite=True, **settings)
+    torch.testing.assert_close(weights(folder), weights(trained), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mirrored"),
+    [({}, set()), ({"mirror": True}, {"up"}), ({"preset": "paper"}, {"up"})],
+)
+def test_training_mirrors_only_on_request_and_never_a_direction(shared_videos, changes, mirrored):
+    plan = make_plan(list_videos(shared_videos), Protocol())
+    recipe = recipe_for(EncoderTraining(**changes), "res-c3d", True, "cpu")
+    draws = [draw for batch in training_draws(plan, 2, recipe, 0) for draw in batch]
+    assert {plan.videos[draw.video].label for draw in draws if draw.crop.flip} == mirrored
 
 
 def test_nan_stops_with_the_last_good_weights(shared_videos, tmp_path):
@@ -198,7 +238,7 @@ def test_the_decoder_takes_the_encoders_split_and_no_other(trained, videos, tmp_
     others_features(videos, tmp_path / "foreign")
     for names in (["s"], ["imported"], ["foreign", "imported"], ["imported", "foreign"]):
         stores = [tmp_path / name for name in names]
-        with pytest.raises(LeakError, match="used to train"):
+        with pytest.raises(LeakError, match="were used"):
             tbrnet.train_decoder(stores, tmp_path / "r", protocol=Protocol(folds=2), **DECODER)
 
 
@@ -263,12 +303,20 @@ def test_the_paper_presets(shared_videos, tmp_path, monkeypatch, name):
         catalog.TRAINABLE, "stinp-2", (Stinp, StinpConfig(version=2, depths="18", size=32))
     )
     run = train(
-        shared_videos, tmp_path / "e", encoder=name, preset="paper", init="none", epochs=1, draws=1
+        shared_videos,
+        tmp_path / "e",
+        encoder=name,
+        flow="dis-fast",
+        preset="paper",
+        init="none",
+        epochs=1,
+        draws=1,
     )
     streams = ["spatial", "temporal"] if name != "tiny" else ["appearance", "motion"]
     assert [row.name for row in run.manifest.rows] == ["fused", *streams]
     recipe = run.manifest.rows[0].settings
     assert (recipe["optimiser"], recipe["learning_rate"], recipe["dropout"]) == ("sgd", 0.01, 0.8)
+    assert tbrnet.inspect(tmp_path / "e")["sampling"]["framing"] == "paper"
     gates = [x for key, x in weights(tmp_path / "e").items() if "gates" in key]
     assert len(gates) == 4 and all((x == 1).all() for x in gates)
     assert (

@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tbrnet import LeakError, Protocol, UserError
 from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.dataset.plan import make_plan
+from tbrnet.features.dataset.stretches import cut_key
 from tbrnet.features.dataset.video import Video
 
 
@@ -133,18 +134,96 @@ def test_a_failed_video_does_not_move_the_folds():
         assert after.failed == 1
 
 
-def test_look_alikes_ask_for_groups():
-    random = np.random.default_rng(0)
-    scenes = {v.name[:4]: random.integers(0, 256, 192, np.uint8) for v in people()}
+@given(st.integers(0, 10_000))
+@example(297)
+def test_a_class_of_two_people_can_be_trained_in_every_fold(seed):
+    random = np.random.default_rng(seed)
+    rows = [(c, p) for p in range(12) for c in "abc" for _ in range(random.integers(2, 8))]
+    rows += [(c, p) for c in ("fall", "faint") for p in random.choice(12, 2, replace=False)]
+    plan = make_plan(
+        [video(f"{c}/{i}", group=f"p{p}") for i, (c, p) in enumerate(rows)], Protocol()
+    )
+    assert [len(set(plan.labels[split.train])) for split in plan.splits] == [5] * 5
 
-    def looks(videos):
-        return np.array([scenes[v.name[:4]] for v in videos])
 
-    with pytest.raises(LeakError, match=r"a/p0_1\.mp4 and a/p0_2\.mp4.*\n.*--group-by"):
-        make_plan(people(), Protocol(), looks=looks)
-    assert make_plan(people(), Protocol(ungrouped=True), looks=looks).splits
-    fixed_camera = make_plan(people(), Protocol(), looks=lambda v: looks(v[:1] * len(v)))
-    assert "does not cover new people" in fixed_camera.notes[-1]
+@pytest.mark.parametrize("lone", ["a", "z"])
+def test_a_class_of_one_clip_leaves_the_rest_their_validation(lone):
+    videos = [video(f"{c}/{i}", group=f"g{i % 3}") for c in "bc" for i in range(9)]
+    (split,) = make_plan([*videos, video(f"{lone}/0")], Protocol(final=True)).splits
+    assert (len(split.train), len(split.val)) == (13, 6)
+
+
+@pytest.mark.parametrize("pattern", [r"(\wp\d)_\d", r"^\w+"])
+def test_a_grouping_that_groups_nothing_is_refused(pattern):
+    videos = [replace(v, name=v.name.replace("/", f"/{v.label}")) for v in people()]
+    with pytest.raises(UserError, match=r"groups nothing.*--ungrouped"):
+        make_plan(videos, Protocol(group_by=pattern))
+    videos = [replace(v, group=v.name) for v in videos]
+    with pytest.raises(UserError, match="group column"):
+        make_plan(videos, Protocol())
+    assert len(make_plan(videos, Protocol(ungrouped=True)).splits) == 5
+
+
+def test_one_file_in_two_classes_is_left_out_and_named():
+    plan = make_plan([*people(), video("b/p9_1", content="a/p0_1.mp4")], BY_PERSON)
+    assert len(plan.videos) == len(people()) - 1
+    assert "several classes, and is left out: a/p0_1.mp4, b/p9_1" in plan.notes[0]
+
+
+def cuts(seconds=1, file="long", count=24, **fields):
+    return [
+        video(
+            f"{file}#{t:02}",
+            label="abc"[t % 3],
+            content=file,
+            start=t,
+            end=t + seconds,
+            **{name: value(t) for name, value in fields.items()},
+        )
+        for t in range(count)
+    ]
+
+
+def starts(plan, part):
+    return sorted(plan.videos[index].start for index in part)
+
+
+def test_one_recording_is_scored_on_stretches_of_time():
+    plan = make_plan(cuts(), Protocol(folds=4))
+    assert [starts(plan, s.test) for s in plan.splits] == np.arange(24).reshape(4, 6).tolist()
+    assert "separate stretches of time" in plan.notes[0]
+    plan = make_plan(cuts(group=lambda t: f"p{t // 8}"), Protocol())
+    assert [starts(plan, s.test) for s in plan.splits] == np.arange(24).reshape(3, 8).tolist()
+
+
+def test_cuts_that_overlap_the_test_stretch_are_not_trained_on():
+    plan = make_plan(cuts(seconds=3, count=48), Protocol(folds=4, split=2))
+    (split,) = plan.splits
+    assert starts(plan, split.test) == list(range(12, 24))
+    assert starts(plan, [*split.train, *split.val]) == [*range(10), *range(26, 48)]
+
+
+def test_a_given_split_of_one_recording_must_be_in_stretches():
+    plan = make_plan(cuts(part=lambda t: "test" if t >= 18 else "train"), Protocol())
+    assert starts(plan, plan.splits[0].test) == list(range(18, 24))
+    with pytest.raises(LeakError, match="strewn"):
+        make_plan(cuts(part=lambda t: "train" if t % 4 else "test"), Protocol())
+
+
+def test_several_recordings_stay_whole_unless_that_is_waived():
+    videos = cuts() + [v for v in cuts(file="other") if v.label != "c"]
+    with pytest.raises(UserError, match="--ungrouped scores each recording"):
+        make_plan(videos, Protocol())
+    assert len(make_plan(videos, Protocol(ungrouped=True)).splits) == 5
+
+
+def test_an_encoder_that_trained_on_a_stretch_is_scored_on_no_part_of_it():
+    keys = [cut_key(cut) for cut in cuts()]
+    own = Exposure(source="e", split=1, train=keys[:14], val=keys[14:18], test=keys[18:])
+    plan = make_plan(cuts(), Protocol(), [own])
+    assert starts(plan, plan.splits[0].test) == list(range(18, 24))
+    with pytest.raises(LeakError, match="were used"):
+        make_plan(cuts(seconds=0.5), Protocol(folds=2), [own])
 
 
 def test_a_folder_for_each_clip_is_no_group():

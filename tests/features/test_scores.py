@@ -28,6 +28,8 @@ def test_intervals_resample_groups_not_videos():
 
 
 def test_the_papers_schedules():
-    assert [paper_factor(step) for step in (0, 1999, 2000, 2100)] == [1, 1, 0.95, 0.95**2]
+    assert [paper_factor(step, 3000) for step in (0, 1999, 2000, 2100)] == [1, 1, 0.95, 0.95**2]
+    ucf101 = [paper_factor(epochs * 3000 - 1, 300_000) for epochs in (5, 100)]
+    assert ucf101 == pytest.approx([0.82, 0.01], rel=0.01)
     factors = [plateau_factor(History({"val_loss": [1.0] * n})) for n in (3, 4, 7, 20)]
     assert factors == pytest.approx([1, 0.1, 0.01, 0.01])
