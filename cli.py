@@ -127,6 +127,11 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except OptionError as error:
             raise click.UsageError(str(error)) from None
+        except KeyboardInterrupt:
+            if store := sys.modules.get("tbrnet.features.store.store"):
+                store.finish_transfers()  # Python would report each one that it cuts off
+            click.echo("Interrupted. The same command goes on from here.", err=True)
+            sys.exit(130)
         except BrokenPipeError:
             raise
         except (UserError, OSError) as error:
@@ -205,10 +210,11 @@ def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> No
 @click.argument("store")
 @encoder_option
 @options(Extraction, Variant, Reading, Hardware)
-def extract(videos: str, store: str, **given: Any) -> None:
+@click.option("--overwrite", is_flag=True, help="With --refit: don't keep the old features.")
+def extract(videos: str, store: str, overwrite: bool, **given: Any) -> None:
     """Store the features of every video that STORE lacks."""
     settings: dict[str, Any] = stage_one(given) | {"extraction": take(Extraction, given)}
-    show_filled(tbrnet.extract_features(videos, store, **settings))
+    show_filled(tbrnet.extract_features(videos, store, overwrite=overwrite, **settings))
 
 
 @main.command("train-decoder")
@@ -292,7 +298,9 @@ def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> N
 
 @main.command()
 @click.argument("path")
-@click.option("--verify", is_flag=True, help="Read everything, and mark damaged videos as missing.")
+@click.option(
+    "--verify", is_flag=True, help="Read everything, and mark damage for extract to mend."
+)
 @json_option
 def inspect(path: str, verify: bool, as_json: bool) -> None:
     """Say what a store, encoder or run holds, and what made it."""

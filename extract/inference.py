@@ -18,7 +18,7 @@ from tbrnet.extract.settings import MIRRORED_VIEWS, VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
 from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.devices import Batcher, map_on_cores
+from tbrnet.features.devices import EXACT_FLOAT32, Batcher, alone_on, map_on_cores
 from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.store.writer import Extracted
 from tbrnet.features.threads import map_ahead
@@ -32,13 +32,13 @@ RESERVED = {
     "video",
     "label",
     "record",
+    "record_copy",
+    "earlier",
     "times",
     "look",
     "thumbnail",
     "encoder",
 }
-
-_cudnn_flags = threading.Lock()  # they are the whole process's
 
 
 def as_input(
@@ -64,6 +64,16 @@ def blank_segment(sampling: Sampling) -> tuple[NDArray[np.uint8], NDArray[np.int
 def layer_widths(encoder: TwoStream) -> dict[str, int]:
     layers = encoder.eval()(*as_input(*blank_segment(encoder.sampling)))
     return {name: x.shape[1] for name, x in layers.items()}
+
+
+def extracted(clip: Clip, arrays: dict[str, NDArray[Any]]) -> Extracted:
+    return Extracted(
+        arrays=arrays,
+        times=clip.times,
+        look=clip.look(),
+        thumbnail=clip.thumbnail(),
+        signature=clip.signature,
+    )
 
 
 def quantisable(network: nn.Module) -> list[Folded]:
@@ -93,6 +103,7 @@ class Inference:
         )
         # On the default stream, a batch's copy would wait for the kernels of the one before.
         self.copying = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.launching = threading.Lock()  # only one batch's activations are held at a time
         self.network = sharing_copy(encoder).eval()
         self.network.accelerate(precision, device, all_layers)
         self.network.to(device)
@@ -112,10 +123,11 @@ class Inference:
 
     def layers(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> Layers:
         """Encode cropped segments. The results are float32, on the CPU."""
-        parts = self.batcher.map(
-            lambda batch: self._forward(*self._send(rgb[batch], flow[batch])), len(rgb)
-        )
-        return {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
+        with alone_on(self.device):  # a cluster's worker calls this from several threads
+            parts = self.batcher.map(
+                lambda batch: self._forward(*self._send(rgb[batch], flow[batch])), len(rgb)
+            )
+            return {n: torch.cat([part[n] for part in parts]).float().cpu() for n in parts[0]}
 
     def _send(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> tuple[Tensor, Tensor]:
         if self.copying is None:
@@ -133,9 +145,10 @@ class Inference:
             modes.enter_context(torch.inference_mode())
             if self.half:
                 modes.enter_context(torch.autocast(self.device.type, self.half))
+            if self.device.type in EXACT_FLOAT32:
+                modes.enter_context(EXACT_FLOAT32[self.device.type])
             if self.device.type == "cuda":
-                modes.enter_context(_cudnn_flags)
-                modes.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+                modes.enter_context(self.launching)
             output = self.network(rgb, flow)
         layers = {"feature": output} if isinstance(output, Tensor) else output
         for name, x in layers.items():
@@ -164,13 +177,7 @@ class Inference:
         arrays = {name: x.half().numpy() for name, x in tensors.items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             return VideoError("a feature is NaN, or overflows float16 (65,504)")
-        return Extracted(
-            arrays=arrays,
-            times=clip.times,
-            look=clip.look(),
-            thumbnail=clip.thumbnail(),
-            signature=clip.signature,
-        )
+        return extracted(clip, arrays)
 
     def map(self, clips: Iterable[Clip | VideoError]) -> Iterator[Extracted | VideoError]:
         """Encode a stream of clips, in order. On a CPU each core takes a whole video."""
@@ -181,5 +188,6 @@ class Inference:
         count = max(1, GPU_SEGMENTS // (self.sampling.segments * len(self.crops)))
         batches = iter(lambda: list(itertools.islice(stream, count)), [])
         # With two threads, one batch is cropped and copied while the other is encoded.
-        for encoded in map_ahead(self.encode, batches, 2):
+        is_cuda = self.device.type == "cuda"
+        for encoded in map_ahead(self.encode, batches, 2) if is_cuda else map(self.encode, batches):
             yield from encoded

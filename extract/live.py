@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tbrnet.extract import sourcing
+from tbrnet.extract import custom, sourcing
+from tbrnet.extract.encoders.base import Encoder
 from tbrnet.extract.settings import Variant
 from tbrnet.extract.sourcing import Choice
 from tbrnet.extract.video.readers import Readers
@@ -17,6 +18,7 @@ from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, list_videos, suffix
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError, VideoError
+from tbrnet.features.outputs import digest
 from tbrnet.features.runs.run import Run, Source
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.writer import Extracted
@@ -40,20 +42,33 @@ def _is_frames(folder: Path) -> bool:
 
 
 def by_weights(offered: Sequence[Choice], run: Run) -> dict[str, Choice]:
-    """Key encoders by their fingerprints, each of which must be one of the run's."""
-    known = {s.recipe.get("weights") for split in run.manifest.splits for s in split.sources}
-    found = {}
+    """Key encoders by the fingerprints of the run's stores that they made. Each must make one."""
+    recipes = {digest(s.recipe): s.recipe for split in run.manifest.splits for s in split.sources}
+    found: dict[str, Choice] = {}
     for choice in offered:
-        weights = (
-            sourcing.describe(choice).get("weights") or sourcing.obtain(choice, Variant()).weights
-        )
-        if weights not in known:
+        made = _made_by(choice, [recipe for recipe in recipes.values() if "weights" in recipe])
+        if not made:
             name = choice if isinstance(choice, str | Path) else type(choice).__name__
             raise UserError(
-                f"The encoder {name} is not one that made the features of {run.folder}."
+                f"The encoder {name} is not one that made the features of {run.folder}: "
+                "its weights or its code differ."
             )
-        found[weights] = choice
+        found |= dict.fromkeys(map(digest, made), choice)
     return found
+
+
+def _made_by(choice: Choice, recipes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if isinstance(choice, Encoder):
+        name, code = custom.name_of(choice), custom.code_of(choice)
+        recipes = [
+            recipe
+            for recipe in recipes
+            if recipe["encoder"] == name and not custom.is_edited(code, [recipe.get("code")])
+        ]
+    elif weights := sourcing.describe(choice).get("weights"):  # a folder need not be loaded
+        return [recipe for recipe in recipes if recipe["weights"] == weights]
+    encoder = sourcing.obtain(choice, Variant(), {})
+    return [recipe for recipe in recipes if sourcing.has_weights_of(recipe, encoder)]
 
 
 class LiveEncoder:
@@ -66,7 +81,7 @@ class LiveEncoder:
                 f"{run} was trained on imported features, so it has no encoder for videos."
             )
         recipe: dict[str, Any] = source.recipe | {"views": 0}
-        choice = offered.get(recipe["weights"])
+        choice = offered.get(digest(source.recipe))
         folder = source.encoder_path and Place(run).follow(source.encoder_path)
         self.encoder, self.readers = sourcing.reopen(recipe, folder, choice), readers
         self.inference = sourcing.inference_for(

@@ -116,7 +116,7 @@ class Extraction(Settings):
     views: int | None = option(None, "Also store this many shifted crops.", within=(0, len(VIEWS)))
     mirror: bool | None = option(None, "Mirror some crops: for classes that a mirror leaves alike.")
     all_layers: bool | None = option(None, "Also store the encoder's other layers.")
-    refit: bool = option(False, "Fit the warm start anew, and extract everything again.")
+    refit: bool = option(False, "Fit the warm start anew and extract again; the old one is kept.")
     keep_fit: bool = option(False, "Keep a warm start that was fitted on few videos.")
     scheduler: str | None = scheduler_option()
 

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import os
+import platform
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from tbrnet.features.definitions import code_digest as code_digest
@@ -35,12 +39,23 @@ def local_path(path: str | Path) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write; it takes the place of `path` once the block has ended well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.tbrnet{PARTIAL}")
+    partial = path.with_name(f"{_host()}{os.getpid()}-{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _host() -> str:
+    return f".tbrnet-{digest(platform.node())[:8]}-"
+
+
+def discard_partials(folder: Path) -> None:
+    """Remove what `replacing` left in `folder` when its process, on this machine, was killed."""
+    for partial in folder.glob(f"{_host()}*{PARTIAL}"):
+        if not psutil.pid_exists(int(partial.name.split("-")[2])):
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -108,4 +123,6 @@ def locked(folder: Path, what: object) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another process is writing {what}. Wait for it to end.") from None
     with held:
+        for own in (folder, *folder.glob("*/")):
+            discard_partials(own)
         yield

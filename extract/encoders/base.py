@@ -1,12 +1,14 @@
 """What every encoder is: the frames and flow that it needs, and segments in, features out."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.video.sampling import Sampling
+from tbrnet.features.dataset.identity import bytes_hash
 from tbrnet.features.outputs import digest
 
 Layers = dict[str, Tensor]
@@ -37,13 +39,30 @@ class Encoder(nn.Module):
         """Swap layers for faster ones that compute the same. Called on a copy, for inference."""
 
     def weights_hash(self) -> str:
-        hashed = hashlib.sha256()
-        if self.fingerprinted is not None:
-            hashed.update(digest(self.fingerprinted).encode())
-        for name, tensor in sorted(self.state_dict().items()):
-            hashed.update(f"{name}{tuple(tensor.shape)}".encode())
-            hashed.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return hashed.hexdigest()[:32]
+        """Hash the weights without their names or order, which libraries change."""
+        each = [
+            f"{tuple(x.shape)}{hashlib.sha256(_bytes(x)).hexdigest()}"
+            for x in self.state_dict().values()
+        ]
+        return bytes_hash("".join([digest(self.fingerprinted), *sorted(each)]).encode())
+
+    def named_hashes(self) -> Iterator[str]:
+        """Yield the hashes, of names and weights, that a store of format 1 may know it by."""
+        yield named_hash(self.state_dict(), self.fingerprinted)
+
+
+def named_hash(weights: Mapping[str, Tensor], fingerprinted: object) -> str:
+    hashed = hashlib.sha256()
+    if fingerprinted is not None:
+        hashed.update(digest(fingerprinted).encode())
+    for name, tensor in sorted(weights.items()):
+        hashed.update(f"{name}{tuple(tensor.shape)}".encode())
+        hashed.update(_bytes(tensor))
+    return hashed.hexdigest()[:32]
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class TwoStream(Encoder):
@@ -54,6 +73,10 @@ class TwoStream(Encoder):
     stages: nn.Sequential  # each takes and gives activations by stream
     #: The layers that each classifier reads.
     classified: dict[str, tuple[str, ...]]
+
+    def weights_hash(self) -> str:
+        """These names are tbrnet's own, so they count."""
+        return named_hash(self.state_dict(), self.fingerprinted)
 
     def prepare(self, rgb: Tensor, flow: Tensor) -> Layers:
         """Return the first stage's input."""

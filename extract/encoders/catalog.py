@@ -26,6 +26,8 @@ TRAINABLE: dict[str, tuple[Any, Any]] = {
     "stinp-1": (Stinp, StinpConfig(version=1)),
     "stinp-2": (Stinp, StinpConfig(version=2)),
 }
+#: Beside `literal`, the setting that makes each network the one in its paper's text.
+AS_WRITTEN = {ResC3D: "padded_shortcuts", Stinp: "time_norm"}
 
 
 def varied(config: Any, variant: Variant, name: str) -> Any:
@@ -42,7 +44,8 @@ def untrained(name: str, variant: Variant, literal: bool = False) -> TwoStream:
             f"Can't train {name}; choose from {', '.join(TRAINABLE)}, or give --init."
         )
     kind, config = TRAINABLE[name]
-    network: TwoStream = kind(replace(varied(config, variant, name), literal=literal))
+    as_written = dict.fromkeys(("literal", AS_WRITTEN[kind]), literal)
+    network: TwoStream = kind(replace(varied(config, variant, name), **as_written))
     return network
 
 

@@ -16,6 +16,8 @@ MOST_ZOOM = 2
 class Dinov2(ImageModel):
     """For a frame, and for four pictures of flow: the class token ‖ the mean moving token."""
 
+    reads_card = False  # it learned from no labels
+
     def __init__(self, config: ImageConfig) -> None:
         super().__init__(NAME, config, dynamic_img_size=True)
         self.sampling = Sampling(frames=1, size=224, flow=self.sampling.flow, flow_stack=4)

@@ -69,6 +69,17 @@ class Strength(nn.Module):
         return x * self.value
 
 
+class PaddedIdentity(nn.Module):
+    """Passes its input on, with zeros as the further channels (He et al.'s option A)."""
+
+    def __init__(self, channels_out: int) -> None:
+        super().__init__()
+        self.channels_out = channels_out
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(x, [0] * 7 + [self.channels_out - x.shape[1]])
+
+
 class Gate(Strength):
     """Lets the other stream into this one."""
 

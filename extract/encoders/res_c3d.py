@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.encoders.base import Layers, TwoStream, flow_picture, normalise, stream_names
-from tbrnet.extract.encoders.layers import Conv, ConvNorm, Dense, Gate, Strength
+from tbrnet.extract.encoders.layers import Conv, ConvNorm, Dense, Gate, PaddedIdentity, Strength
 from tbrnet.extract.fast.derive import Chunked, drop_idle_gates, fast_layers, fold_shortcut
 from tbrnet.extract.video.sampling import Sampling
 
@@ -23,6 +23,7 @@ class ResC3DConfig:
     shortcuts: bool = True
     connection: str = "multiply"
     literal: bool = False  # hold gates and identity shortcuts at 1, as the paper writes them
+    padded_shortcuts: bool = False  # where a stage widens, add zero channels and not a projection
 
 
 def tiny_config() -> ResC3DConfig:
@@ -41,11 +42,12 @@ class Unit(nn.Module):
         self.branch = nn.Sequential(*layers)
         self.shortcut: nn.Module | None = None
         if config.shortcuts and stage > 0:
-            self.shortcut = (
-                Strength(width, learned=not config.literal)
-                if channels == width
-                else Conv(channels, width, (1, 1, 1), gain=0.5)
-            )
+            if channels == width:
+                self.shortcut = Strength(width, learned=not config.literal)
+            elif config.padded_shortcuts:
+                self.shortcut = PaddedIdentity(width)
+            else:
+                self.shortcut = Conv(channels, width, (1, 1, 1), gain=0.5)
         self.pool: nn.Module = nn.MaxPool3d((2 if stage else 1, 2, 2), ceil_mode=True)
 
     def forward(self, x: Tensor, branch_input: Tensor) -> Tensor:
@@ -127,7 +129,8 @@ class ResC3D(TwoStream):
                 assert isinstance(unit, Unit)
                 if unit.shortcut is None:
                     continue
-                if not any(weights.any() for weights in unit.shortcut.parameters()):
+                weights = list(unit.shortcut.parameters())
+                if weights and not any(x.any() for x in weights):
                     unit.shortcut = None
                 elif len(unit.branch) == 1 and (stage.direct or name not in stage.gates):
                     unit.branch[0] = fold_shortcut(unit.branch[0], unit.shortcut)

@@ -30,6 +30,7 @@ class Sourced:
     folder: str | None = None
     exposures: list[Exposure] = field(default_factory=list)
     fitted_on: list[str] = field(default_factory=list)
+    revisions: dict[str, str] = field(default_factory=dict)  # the hub's commits, by repository
 
 
 def save(encoder: Sourced, folder: Path, training: dict[str, Any] | None = None) -> None:
@@ -62,6 +63,11 @@ def save_tensors(
         raise UserError(f"Can't write in {path.parent}: {error}") from None
 
 
+def load_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Read the file rather than map it: Windows can't replace a file that is mapped."""
+    return load_file(path, backend="pread")
+
+
 def manifest_of(folder: Path) -> dict[str, Any]:
     if (folder / "run.json").exists() and not (folder / "encoder.json").exists():
         raise UserError(
@@ -81,7 +87,7 @@ def load(folder: Path) -> Sourced:
         network_type, config_type = ARCHITECTURES[manifest["architecture"]]
         config = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest["config"].items()}
         network: TwoStream = network_type(config_type(**config))
-        network.load_state_dict(load_file(folder / WEIGHTS), assign=True)
+        network.load_state_dict(load_tensors(folder / WEIGHTS), assign=True)
     except (SafetensorError, RuntimeError, FileNotFoundError, KeyError) as error:
         raise damaged from error
     if network.weights_hash() != manifest["weights"]:

@@ -28,6 +28,7 @@ class StinpConfig:
     streams: str = "both"
     size: int = 224
     literal: bool = False  # hold the gates at 1, as the paper writes them
+    time_norm: bool = False  # batch norm after each T too
 
     def depth(self, stream: str) -> int:
         words = [word.strip() for word in self.depths.split(",")]
@@ -41,14 +42,16 @@ class StinpConfig:
 class SpaceTime(nn.Module):
     """A unit's 3×3 convolution S, and in some units its 3×1×1 partner T."""
 
-    def __init__(self, channels: int, width: int, stride: int, form: str) -> None:
+    def __init__(
+        self, channels: int, width: int, stride: int, form: str, time_norm: bool = False
+    ) -> None:
         super().__init__()
         self.form = form
         self.space = ConvNorm(Conv(channels, width, (1, 3, 3), stride))
-        if form == "S+T":
-            self.time = Conv(channels, width, (3, 1, 1), stride, gain=0.5)
-        elif form != "S":
-            self.time = Conv(width, width, (3, 1, 1), gain=0.5)
+        if form != "S":
+            reads, step = (channels, stride) if form == "S+T" else (width, 1)
+            time = Conv(reads, width, (3, 1, 1), step, gain=0.5)
+            self.time: Conv | ConvNorm = ConvNorm(time) if time_norm else time
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.space(x)
@@ -62,24 +65,48 @@ class SpaceTime(nn.Module):
 
     def is_idle(self) -> bool:
         """Whether T is as it starts: nothing where it is added, the identity where it is not."""
-        return self.form == "S" or torch.equal(self.time.weight, self.idle_kernel())
+        if isinstance(self.time, ConvNorm):
+            return False
+        return torch.equal(self.time.weight, _centre_tap(self.time.weight, self.form == "T(S)"))
 
-    def idle_kernel(self) -> Tensor:
-        kernel = torch.zeros_like(self.time.weight)
-        kernel[:, :, 1, 0, 0].fill_diagonal_(self.form == "T(S)")
-        return kernel
+    def make_idle(self) -> None:
+        passes_on = self.form == "T(S)"
+        if isinstance(self.time, Conv):
+            self.time.weight.copy_(_centre_tap(self.time.weight, passes_on))
+            return
+        # Batch norm would blow up a kernel of zeros, so its own scale is what starts at nothing.
+        kernel, norm, before = (
+            self.time.conv.get_parameter("weight"),
+            self.time.norm,
+            self.space.norm,
+        )
+        kernel.copy_(_centre_tap(kernel, True))
+        norm.weight.zero_()
+        if passes_on:  # S's norm gives these statistics, so training starts from the same function
+            variance = before.weight.detach() ** 2
+            norm.running_mean, norm.running_var = before.bias.detach().clone(), variance
+            norm.weight.copy_((variance + norm.eps).sqrt())
+            norm.bias.copy_(before.bias)
+
+
+def _centre_tap(like: Tensor, value: float) -> Tensor:
+    kernel = torch.zeros_like(like)
+    kernel[:, :, 1, 0, 0].diagonal().fill_(value)
+    return kernel
 
 
 class Unit(nn.Module):
     """`relu(shortcut(x) + branch(x'))`: a bottleneck, or at depth 18 two 3×3 convolutions."""
 
-    def __init__(self, channels: int, width: int, stride: int, is_deep: bool, form: str) -> None:
+    def __init__(
+        self, channels: int, width: int, stride: int, is_deep: bool, form: str, time_norm: bool
+    ) -> None:
         super().__init__()
         self.channels = width * 4 if is_deep else width
         first = [ConvNorm(Conv(channels, width, (1, 1, 1))), nn.ReLU(inplace=True)] * is_deep
         self.branch = nn.Sequential(
             *first,
-            SpaceTime(width if is_deep else channels, width, stride, form),
+            SpaceTime(width if is_deep else channels, width, stride, form, time_norm),
             nn.ReLU(inplace=True),
             ConvNorm(Conv(width, self.channels, (1, 1, 1) if is_deep else (1, 3, 3), gain=0.2)),
         )
@@ -119,7 +146,9 @@ class Stage(nn.Module):
                 if is_changed and name == "appearance" and index < counts.get("motion", 0):
                     self.gates[str(index)] = Gate(channels, not config.literal, multiply=True)
                 stride = 2 if stage and not index else 1
-                unit = Unit(channels, width, stride, is_deep, form if is_changed else "S")
+                unit = Unit(
+                    channels, width, stride, is_deep, form if is_changed else "S", config.time_norm
+                )
                 self.units[f"{name}_{index}"], channels = unit, unit.channels
 
     def forward(self, streams: Layers) -> Layers:
@@ -192,7 +221,7 @@ class Stinp(TwoStream):
                 )
         for part in self.modules():
             if isinstance(part, SpaceTime) and part.form != "S":
-                part.time.weight.copy_(part.idle_kernel())
+                part.make_idle()
             elif isinstance(part, Gate) and not self.config.literal:
                 part.value.zero_()
 
@@ -200,7 +229,8 @@ class Stinp(TwoStream):
         """Pair each of a branch's layers with timm's names for its convolution and norm."""
 
         def within(module: nn.Module) -> list[ConvNorm]:
-            return [layer for layer in module.modules() if isinstance(layer, ConvNorm)]
+            layers = module.named_modules()
+            return [x for at, x in layers if isinstance(x, ConvNorm) and not at.endswith("time")]
 
         pairs = [(within(self.stages[0].get_submodule(name))[0], "conv1", "bn1")]
         for stage, count in enumerate(UNITS[self.config.depth(name)], start=1):

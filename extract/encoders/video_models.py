@@ -1,12 +1,13 @@
 """A frozen video model from transformers, such as VideoMAE or V-JEPA 2: its mean token."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from tbrnet.extract.encoders import hub
-from tbrnet.extract.encoders.base import IMAGENET_MEAN, IMAGENET_STD, Encoder, normalise
+from tbrnet.extract.encoders.base import IMAGENET_MEAN, IMAGENET_STD, Encoder, named_hash, normalise
 from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.errors import UserError
 
@@ -23,16 +24,18 @@ class VideoModel(Encoder):
             raise UserError("hf: encoders need transformers: pip install transformers") from None
         with hub.fetching(name):
             loaded: Any = AutoModel.from_pretrained(
-                name, dtype="float32", trust_remote_code=False, output_loading_info=True
+                name,
+                revision=hub.revision(name),
+                dtype="float32",
+                trust_remote_code=False,
+                output_loading_info=True,
             )
+        hub.pin(name)
         self.model, report = loaded
         config = self.model.config
         if not hasattr(config, "num_frames") and not hasattr(config, "frames_per_clip"):
             raise UserError(f"{name} is not a video model. For an image model, use timm:NAME.")
-        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-            raise UserError(
-                f"{name} has no weights for {sorted(missing)[0]}, which would be random."
-            )
+        hub.refuse_missing(name, [k for k in report["missing_keys"] if not k.startswith("pooler.")])
         own = next(filter(None, (hub.settings_of(name, file) for file in PREPROCESSING)), None)
         if own is None:
             raise UserError(f"{name} has no {' or '.join(PREPROCESSING)} to say how to feed it.")
@@ -50,6 +53,14 @@ class VideoModel(Encoder):
         self.trained_on = hub.fine_tuned_on(name, list(config.id2label.values()))
         can_skip = "skip_predictor" in inspect.signature(self.model.forward).parameters
         self.arguments = {"skip_predictor": True} if can_skip else {}
+
+    def named_hashes(self) -> Iterator[str]:
+        """An older transformers may have kept the names that the checkpoint has."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        yield from super().named_hashes()
+        as_saved = revert_weight_conversion(self.model, self.model.state_dict())
+        yield named_hash({f"model.{name}": x for name, x in as_saved.items()}, self.fingerprinted)
 
     def forward(self, rgb: Tensor, flow: Tensor) -> Tensor:
         frames = normalise(rgb, self.mean, self.std).transpose(1, 2)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tbrnet.extract.encoders.base import Layers
-from tbrnet.extract.encoders.layers import Conv, ConvNorm, Strength
+from tbrnet.extract.encoders.layers import Conv, ConvNorm, PaddedIdentity, Strength
 from tbrnet.extract.fast import winograd
 from tbrnet.extract.fast.direct import DirectConv, FramePool, PairPool
 from tbrnet.extract.fast.int8 import Calibration, Int8Conv, integers_win
@@ -68,9 +68,13 @@ def fold_shortcut(layer: nn.Module, shortcut: nn.Module) -> Folded:
     """A shortcut around one convolution is an addition to its kernel's centre."""
     assert isinstance(layer, ConvNorm)
     kernel, bias = layer.folded()
-    (weights,) = shortcut.parameters()
-    is_identity = isinstance(shortcut, Strength)
-    kernel[:, :, 1, 1, 1] += weights.flatten().diag() if is_identity else weights.flatten(1)
+    centre = kernel[:, :, 1, 1, 1]
+    if isinstance(shortcut, PaddedIdentity):
+        centre.diagonal().add_(1)
+    elif isinstance(shortcut, Strength):
+        centre.diagonal().add_(shortcut.value.flatten())
+    else:
+        centre += shortcut.get_parameter("weight").flatten(1)
     return Folded(kernel, bias)
 
 

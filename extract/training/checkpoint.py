@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
-from tbrnet.extract.encoders.saved import save_tensors
+from tbrnet.extract.encoders.saved import load_tensors, save_tensors
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import replacing
 from tbrnet.features.schedule import History
@@ -38,7 +37,7 @@ def facts_in(folder: Path) -> dict[str, Any] | None:
     if not (folder / FILE).exists():
         return None
     try:
-        with safe_open(folder / FILE, "pt") as file:
+        with safe_open(folder / FILE, "pt", backend="pread") as file:
             return dict(json.loads(file.metadata()["facts"]))
     except SafetensorError, ValueError, KeyError, TypeError:
         raise UserError(f"{folder / FILE} is damaged. Remove it to train from the start.") from None
@@ -49,7 +48,7 @@ def load(folder: Path, key: str) -> Checkpoint | None:
     if facts is None or facts["key"] != key:
         return None
     sections: dict[str, Any] = {section: {} for section in SECTIONS}
-    for name, tensor in load_file(folder / FILE).items():
+    for name, tensor in load_tensors(folder / FILE).items():
         section, _, name = name.partition("/")
         sections[section][name] = tensor
     return Checkpoint(

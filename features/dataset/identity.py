@@ -4,6 +4,7 @@ import hashlib
 import stat
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from io import BufferedIOBase
 from pathlib import Path
 
 from tbrnet.features.dataset.frames import frame_files
@@ -78,4 +79,8 @@ def bytes_hash(data: bytes) -> str:
 
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:HASH_CHARACTERS]
+        return stream_hash(file)
+
+
+def stream_hash(file: BufferedIOBase) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:HASH_CHARACTERS]

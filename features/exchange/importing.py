@@ -1,8 +1,10 @@
 """`import`: any extractor's features into a store, so that they can use all of stage two."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,13 @@ from numpy.typing import NDArray
 
 from tbrnet.features.dataset.identity import bytes_hash
 from tbrnet.features.dataset.listing import check_labels, from_layout
+from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import PARTS, Video, clean_text
 from tbrnet.features.errors import OptionError, UserError, some
-from tbrnet.features.exchange.exporting import manifest_in
-from tbrnet.features.outputs import digest, local_path
+from tbrnet.features.exchange.exporting import file_name, manifest_in
+from tbrnet.features.exchange.fillers import Peak, fillers
+from tbrnet.features.exchange.provenance import Origin, Provenance, read_trailer
+from tbrnet.features.outputs import digest, local_path, read_manifest
 from tbrnet.features.progress import log, progress
 from tbrnet.features.segments import pooling
 from tbrnet.features.settings import IMPORT_SEGMENTS
@@ -36,6 +41,7 @@ class Item:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], Any]
+    look: NDArray[np.uint8] | None = None
 
 
 def import_features(path: str | Path, store: str | Path, *, segments: int | None = None) -> Filled:
@@ -46,56 +52,105 @@ def import_features(path: str | Path, store: str | Path, *, segments: int | None
     path = local_path(path)
     if segments is not None and not 1 <= segments <= MAX_SEGMENTS:
         raise OptionError(f"--segments is {segments}; give a value from 1 to {MAX_SEGMENTS}.")
-    with _opened(path) as (items, ours):
+    with _opened(path) as (items, origins):
         width, segments, dtype = _layout(items, path, segments)
-
-        strangers = [item.video.name for item in items if not item.video.content]
-        if strangers and ours and ours["header"]["exposures"]:
-            raise UserError(
-                f"{some(strangers)} were not exported under these names, so tbrnet can't tell "
-                "whether their encoder trained on them. Restore the names, and use --labels."
-            )
+        _refuse_mixture(items, origins, path)
 
         def sequence(item: Item) -> NDArray[Any]:
-            x = np.asarray(item.load(), dtype).reshape(-1, width)
-            return x if len(x) == segments else (pooling(len(x), segments) @ x).astype(dtype)
+            return _pooled(np.asarray(item.load(), dtype).reshape(-1, width), segments)
 
-        videos, by_name = [], {item.video.name: item for item in items}
-        for item in progress(items, "Checking features"):
-            x = sequence(item) if item.shape[0] else np.full(1, np.nan)
-            own = bytes_hash(x.tobytes())
-            video = replace(item.video, content=item.video.content or own, flow_content=own)
-            if not float(np.abs(x).max()) <= MAX_MAGNITUDE:
-                video = replace(video, status="failed", error="it is empty, NaN, or beyond 1e15")
-            videos.append(video)
+        videos = _checked(items, width, segments, dtype)
         check_labels(videos)
         recipe = {"encoder": "imported", "features": digest(sorted(v.flow_content for v in videos))}
         header = Header(recipe=recipe, segments=segments, feature=[("feature", width)], dtype=dtype)
-        if ours:  # the leak guard still knows what their encoder was trained on
-            theirs = Header.from_json(ours["header"])
-            feature = theirs.feature if theirs.width == width else header.feature
-            header = replace(header, exposures=theirs.exposures, feature=feature)
+        header = _with_provenance(header, items, origins)
 
+        by_name = {item.video.name: item for item in items}
         with Writer.open(store) as writer:
             if not writer.is_begun:
                 writer.set_header(header)
             elif writer.header.recipe != recipe:
                 raise UserError(f"{store} holds other features. Import into a new store.")
             writer.update(videos)
+
+            def looks(rows: Sequence[int]) -> dict[str, Sequence[Any]]:
+                held = (by_name[writer.videos[row].name].look for row in rows)
+                blank = np.zeros(LOOK_WIDTH * LOOK_HEIGHT, np.uint8)
+                return (
+                    {"look": [blank if x is None else x for x in held]} if writer.has_looks else {}
+                )
+
             todo = [row for row in writer.rows().values() if writer.videos[row].status == "missing"]
             blocks = writer.blocks("features", np.array(todo, np.intp))
             for block in progress(blocks, "Importing", len(todo), size=len):
-                values = [sequence(by_name[writer.videos[row].name]) for row in block]
-                writer.put(block.tolist(), {"features": values})
+                rows = block.tolist()
+                values = [sequence(by_name[writer.videos[row].name]) for row in rows]
+                writer.put(rows, {"features": values, **looks(rows)})
+            if lost := [r for r in writer.marked_lost.get("look", ()) if writer.videos[r].present]:
+                writer.put(lost, looks(lost))
             return writer.summary(todo)
+
+
+def _pooled(x: NDArray[Any], segments: int) -> NDArray[Any]:
+    return x if len(x) == segments else (pooling(len(x), segments) @ x).astype(x.dtype)
+
+
+def _checked(items: list[Item], width: int, segments: int, dtype: str) -> list[Video]:
+    """Hash each video's values, and fail those that no decoder could learn from."""
+    videos, peaks = [], []
+    for item in progress(items, "Checking features"):
+        steps: NDArray[Any] = np.full(1, np.nan)
+        x = steps
+        if item.shape[0]:
+            steps = np.asarray(item.load(), dtype).reshape(-1, width)
+            x = _pooled(steps, segments)
+        own, peak = bytes_hash(x.tobytes()), Peak.of(steps)
+        video = replace(item.video, content=item.video.content or own, flow_content=own)
+        if not abs(peak.value) <= MAX_MAGNITUDE:
+            video = replace(video, status="failed", error="it is empty, NaN, or beyond 1e15")
+            peak = Peak(0, False)
+        videos.append(video)
+        peaks.append(peak)
+    for index, cause in fillers(peaks).items():
+        videos[index] = replace(videos[index], status="failed", error=cause)
+    return videos
+
+
+def _refuse_mixture(items: list[Item], origins: list[Origin], path: Path) -> None:
+    if len({origin.fingerprint for origin in origins}) > 1:
+        raise UserError(
+            f"{path} mixes files from stores that were made otherwise, and features that differ "
+            "never share a store. Import each export on its own."
+        )
+    strangers = [item.video.name for item in items if not item.video.content]
+    if strangers and any(origin.exposures for origin in origins):
+        raise UserError(
+            f"{some(strangers)} were not exported under these names, so tbrnet can't tell "
+            "whether their encoder trained on them. Restore the names, and use --labels."
+        )
+
+
+def _with_provenance(header: Header, items: list[Item], origins: list[Origin]) -> Header:
+    """Keep what the leak guard needs: what the encoder saw, and what each video looks like."""
+    if not origins:
+        return header
+    exposures = {digest(asdict(e)): e for origin in origins for e in origin.exposures}
+    feature = origins[0].feature
+    return replace(
+        header,
+        feature=feature if sum(width for _, width in feature) == header.width else header.feature,
+        exposures=list(exposures.values()),
+        imported_looks=any(item.look is not None for item in items),
+        imported_files=origins[0].knows_files and all(item.video.content for item in items),
+    )
 
 
 def _layout(items: list[Item], path: Path, segments: int | None) -> tuple[int, int, str]:
     """Return the width, the segments and the type, from the files' headers alone."""
     if not items:
         raise UserError(f"{path} holds no features: no .npy file, or no HDF5 data set.")
-    if len({item.video.name for item in items}) < len(items):
-        raise UserError(f"{path} names a video twice.")
+    if twice := [name for name, n in Counter(i.video.name for i in items).items() if n > 1]:
+        raise UserError(f"{path} names a video twice: {some(twice)}. Keep one of each.")
     for item in items:
         name, shape = item.video.name, item.shape
         if item.dtype.kind not in "fiub" or len(shape) not in (1, 2) or not shape[-1]:
@@ -123,30 +178,37 @@ def _layout(items: list[Item], path: Path, segments: int | None) -> tuple[int, i
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[list[Item], dict[str, Any] | None]]:
-    if not path.is_dir() and not h5py.is_hdf5(path):
+def _opened(path: Path) -> Iterator[tuple[list[Item], list[Origin]]]:
+    if path.is_dir():
+        yield _from_folder(path)
+        return
+    if not h5py.is_hdf5(path):
         raise UserError(f"{path} is neither an HDF5 file nor a folder of .npy files.")
     ours = manifest_in(path)
-    if path.is_dir():
-        yield _from_folder(path, ours["records"] if ours else {}), ours
-        return
     with h5py.File(path) as file:
         items = _from_hdf5(file, path)
-        records = {record["name"]: record for record in ours["records"].values()} if ours else {}
+        if not ours:
+            yield items, []
+            return
+        origin = Origin.of(Header.from_json(ours["header"]))
+        records = {record["name"]: record for record in ours["records"].values()}
         for index, item in enumerate(items):
             if record := records.get(item.video.name):
-                items[index] = replace(item, video=Video(**record | {"label": item.video.label}))
-        yield items, ours
+                known = Provenance.from_record(record | {"label": item.video.label}, origin)
+                items[index] = replace(item, video=known.video, look=known.look)
+        yield items, [origin]
 
 
-def _from_folder(root: Path, records: dict[str, dict[str, Any]]) -> list[Item]:
+def _from_folder(root: Path) -> tuple[list[Item], list[Origin]]:
     files = {
         clean_text(file.relative_to(root).as_posix()): str(file)
         for file in sorted(root.rglob("*.[nN][pP][yY]"))
         if not file.name.startswith(".")
     }
-    if lost := records.keys() - files.keys():
+    listed, origins = _manifests_near(root)
+    if lost := listed.keys() - files.keys():
         log.warning(f"{root} lacks files that were exported to it: {some(sorted(lost))}.")
+    used = {id(known.origin): known.origin for known in listed.values()}
     items = []
     for video in from_layout(files, root):
         try:
@@ -154,13 +216,45 @@ def _from_folder(root: Path, records: dict[str, dict[str, Any]]) -> list[Item]:
         except (ValueError, EOFError) as error:
             raise UserError(f"{video.path} is not a whole .npy file of numbers: {error}") from None
         load = partial(np.load, video.path, allow_pickle=False)
-        named = (
-            Video(**records[video.name])
-            if video.name in records
-            else replace(video, name=video.name[:-4])
-        )
-        items.append(Item(named, array.shape, array.dtype, load))
-    return items
+        item = Item(replace(video, name=video.name[:-4]), array.shape, array.dtype, load)
+        known = read_trailer(Path(video.path), array.offset + array.nbytes, origins)
+        if known := known or listed.get(video.name):
+            used[id(known.origin)] = known.origin
+            item = replace(item, video=_as_placed(known, item.video), look=known.look)
+        items.append(item)
+    return items, list(used.values())
+
+
+def _manifests_near(root: Path) -> tuple[dict[str, Provenance], dict[str, Origin]]:
+    """Return the files below `root` that an export.json lists, and the exports' origins by key."""
+    root, listed, origins = root.resolve(), {}, {}
+    above = [folder / "export.json" for folder in root.parents]
+    for path in [*filter(os.path.isfile, above), *sorted(root.rglob("export.json"))]:
+        try:
+            manifest = read_manifest(path.parent, "export")
+        except UserError:
+            if path.parent == root:
+                raise
+            continue  # another tool's
+        origin = Origin.of(Header.from_json(manifest["header"]))
+        origins[origin.key] = origin
+        for name, record in manifest["records"].items():
+            if (file := path.parent / name).is_relative_to(root):
+                listed[file.relative_to(root).as_posix()] = Provenance.from_record(record, origin)
+    return listed, origins
+
+
+def _as_placed(known: Provenance, placed: Video) -> Video:
+    """Return an exported video as its file now lies: moving it to another class relabels it."""
+    video = known.video
+    exported = file_name(video.name).removesuffix(".npy")
+    if f"/{exported}".endswith(f"/{placed.name}"):
+        return video
+    moved: dict[str, Any] = {n: getattr(placed, n) for n in ("label", "part", "subfolder")}
+    video = replace(video, **{name: value for name, value in moved.items() if value})
+    if known.origin.exposures:  # the guard finds groups in names, so these stay
+        return video
+    return replace(video, name=placed.name, start=None, end=None)
 
 
 def _from_hdf5(file: Any, path: Path) -> list[Item]:

@@ -38,6 +38,9 @@ class Header:
     fitted_on: list[str] = field(default_factory=list)
     calibrated_on: list[str] = field(default_factory=list)
     keep_fit: bool = False
+    #: Of imported features: whether the export had the videos' looks, and their files' hashes.
+    imported_looks: bool = False
+    imported_files: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -46,6 +49,10 @@ class Header:
     @property
     def width(self) -> int:
         return sum(width for _, width in self.feature)
+
+    @property
+    def knows_files(self) -> bool:
+        return "weights" in self.recipe or self.imported_files or bool(self.exposures)
 
     @property
     def mirrored_views(self) -> list[bool]:
@@ -77,7 +84,7 @@ class Header:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        fields = {name: content[name] for name in cls.__dataclass_fields__}
+        fields = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
         for name in ("feature", "extra"):
             fields[name] = [tuple(layer) for layer in fields[name]]
         fields["exposures"] = [Exposure(**exposure) for exposure in content["exposures"]]

@@ -1,66 +1,43 @@
-"""Reading a whole store, and marking what is damaged so that `extract` redoes it."""
+"""Reading a whole store, and marking what is damaged so that `extract` redoes just that."""
 
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from tbrnet.features.dataset.video import Video
-from tbrnet.features.progress import progress
-from tbrnet.features.store.store import ROWS_A_CHUNK, DamagedError, Store, to_record
-from tbrnet.features.store.writer import MIRRORS, Writer
+from tbrnet.features.errors import some
+from tbrnet.features.progress import log
+from tbrnet.features.store.store import MIRRORS, RECORDS, Store
+from tbrnet.features.store.writer import Writer
 
 
 def verify(location: str | Path) -> list[str]:
-    """Return the names of the videos whose data was damaged. They are now marked as missing."""
-    _ = Store(location).header
-    with Writer.open(location) as store:
-        lost = _restore_records(store)
-        done = np.flatnonzero([video.status == "done" for video in store.videos])
-        for name in store.large_arrays():
-            for block in progress(list(store.blocks(name, done)), f"Verifying {name}"):
-                if not _reads(store, name, block.tolist()):
-                    lost |= {row for row in block.tolist() if not _reads(store, name, [row])}
-        broken = [
-            (name, chunk)
-            for name in store.schema().keys() - store.large_arrays()
-            for chunk in range(store.array(name).nchunks)
-            if _chunk(store, name, chunk) is None
-        ]
-        for name, chunk in broken:
-            if name not in MIRRORS:
-                lost.update(done[done // ROWS_A_CHUNK == chunk].tolist())
-        store.forget(sorted(lost))
-        for name, chunk in broken:
-            store.array(name).blocks[chunk] = store.array(name).fill_value
-        store.write_mirrors()
-        return [store.videos[row].name for row in sorted(lost)]
+    """Return the videos whose features are damaged, and a line for any other damaged array.
+
+    Only videos whose features are damaged become missing. A store that is whole is not written to.
+    """
+    store = Store(location)
+    videos = store.rows_so_far()
+    done = [row for row, video in enumerate(videos) if video.status == "done"]
+    present = [row for row in done if videos[row].present]  # `extract` can mend no others
+    lost = {
+        name: store.lost_rows(name, done if name == "features" else present)
+        for name in store.schema()
+        if name not in (*RECORDS, *MIRRORS)
+    }
+    damaged = [videos[row].name for row in lost["features"]]
+    for name, rows in (lost | {"record": store.rows_with_damaged_records()}).items():
+        if rows and name != "features":
+            damaged.append(f"{name} of {some(videos[row].name for row in rows)}")
+    if damaged or not store.has_true_mirrors():
+        try:
+            _mark(location, lost)
+        except OSError as error:
+            log.warning(f"{location} can't be written, so the damage is not marked: {error}")
+    return damaged
 
 
-def _reads(store: Store, name: str, rows: list[int]) -> bool:
-    try:
-        store.read(name, rows)
-    except DamagedError:
-        return False
-    return True
-
-
-def _chunk(store: Store, name: str, chunk: int) -> list[Any] | None:
-    try:
-        return list(np.asarray(store.array(name).blocks[chunk]))
-    except ValueError:
-        return None
-
-
-def _restore_records(store: Writer) -> set[int]:
-    """Rebuild damaged chunks of `record` from `video` and `label`, and return their rows."""
-    record, lost = store.array("record"), set[int]()
-    for chunk in range(record.nchunks):
-        held = _chunk(store, "record", chunk)
-        if held is None or not (all(held) or store.attributes.get("updating")):
-            rows = range(record.shape[0])[chunk * ROWS_A_CHUNK :][:ROWS_A_CHUNK]
-            names, labels = (_chunk(store, name, chunk) or [""] * len(rows) for name in MIRRORS)
-            videos = [Video(name=n, label=label) for n, label in zip(names, labels, strict=True)]
-            record.blocks[chunk] = np.array(list(map(to_record, videos)), object)
-            lost.update(rows)
-    return lost
+def _mark(location: str | Path, lost: dict[str, list[int]]) -> None:
+    with Writer.open(location) as writer:
+        writer.repair()
+        for name, rows in lost.items():
+            # Another process may have written since these were read.
+            done = [row for row in rows if writer.videos[row].status == "done"]
+            writer.mark_lost(name, writer.lost_rows(name, done))

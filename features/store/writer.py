@@ -5,10 +5,9 @@ says `done` only after the video's data is written, and stops saying so before t
 """
 
 import base64
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +17,6 @@ import zarr
 from numpy.typing import NDArray
 from zarr.codecs import Crc32cCodec
 
-from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import UserError, VideoError
 from tbrnet.features.outputs import PARTIAL, refuse_foreign, versioned
@@ -26,14 +24,18 @@ from tbrnet.features.store.header import Header
 from tbrnet.features.store.place import Place
 from tbrnet.features.store.reconcile import reconcile
 from tbrnet.features.store.store import (
+    MIRRORS,
+    RECORDS,
     ROWS_A_CHUNK,
+    DamagedError,
     Store,
+    finish_transfers,
     read_attributes,
     to_record,
 )
 
 ENCODER_FOLDER = "encoder"
-MIRRORS = {"video": "name", "label": "label"}  # arrays that repeat a field of `record`
+EARLIER_FOLDER = "earlier"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +61,27 @@ class Filled:
     added: int
     kept: int  # were in the store already
     failed: dict[str, str]  # the cause, by video
+    absent: list[str] = field(default_factory=list)  # were there last time; their features stay
+    changed: list[str] = field(default_factory=list)  # were edited, and so extracted again
+    mended: list[str] = field(default_factory=list)  # had a damaged array beside intact features
+
+
+def folder_of(listed: Sequence[Video]) -> Path | None:
+    """Return the folder that the videos' names are relative to."""
+    for video in listed:
+        above, depth = Path(video.path).parents, video.file.count("/")
+        if depth < len(above) and not Path(video.name).is_absolute() and "../" not in video.name:
+            return above[depth].resolve()
+    return None
 
 
 class Writer(Store):
     """A store, open for its one writer."""
 
     writable = True
+    gone: Sequence[str] = ()  # the names that the last `update` found absent, and edited
+    changed: Sequence[str] = ()
+    mended: frozenset[str] = frozenset()
 
     @classmethod
     @contextmanager
@@ -84,82 +101,128 @@ class Writer(Store):
                 for folder in ("", *place.names()):
                     for leftover in Path(place / folder).glob(f"*{PARTIAL}"):
                         leftover.unlink()
-            yield cls(place)
+            try:
+                yield cls(place)
+            except KeyboardInterrupt:
+                finish_transfers()  # none may outlast the lock
+                raise
 
     @property
     def is_begun(self) -> bool:
         return "header" in self.attributes
 
-    def _set_attributes(self, **attributes: Any) -> None:
-        self.place.check_lease()
-        self.group.attrs["tbrnet"] = versioned("store", attributes)
-        self.attributes = attributes
+    def note(self, **changes: Any) -> None:
+        """Change attributes. An empty value removes one."""
+        attributes = {name: x for name, x in (self.attributes | changes).items() if x}
+        if attributes != self.attributes or "header" in changes:
+            self.place.check_lease()
+            self.group.attrs["tbrnet"] = versioned("store", attributes)
+            self.attributes = attributes
 
     def set_header(self, header: Header) -> None:
         """Say what the features are. The first call makes the arrays."""
         self.header = header
-        if not self.is_begun:
-            for name, (dimensions, dtype) in self.schema().items():
-                if name == "record" and "zarr.json" in self.place.names(name):
-                    continue  # made before a kill; overwriting it would remove the lock
-                is_large = name in self.large_arrays()
-                self.group.create_array(
-                    name,
-                    shape=(0, *dimensions.values()),
-                    chunks=(1 if is_large else ROWS_A_CHUNK, *dimensions.values()),
-                    dtype=dtype,
-                    fill_value=np.nan if np.dtype(dtype).kind == "f" else None,
-                    compressors=[Crc32cCodec()],
-                    dimension_names=("video", *dimensions),
-                    chunk_key_encoding={"name": "default", "separator": "."},  # no folder a video
-                    overwrite=name != "record",
-                )
-        self._set_attributes(**self.attributes | {"header": header.to_json()})
+        for name in () if self.is_begun else self.schema():
+            # One that was made before a kill stays, as overwriting it would remove the lock.
+            if name != "record" or "zarr.json" not in self.place.names(name):
+                self._create(name, 0, overwrite=name != "record")
+        self.note(header=header.to_json())
 
-    def large_arrays(self) -> list[str]:
-        extra = [name for name, _ in self.header.extra]
-        return ["features", *extra, *(["views"] if self.header.views else [])]
-
-    def schema(self) -> dict[str, tuple[dict[str, int], Any]]:
-        header = self.header
-        segment, feature = {"segment": header.segments}, {"feature": header.width}
-        schema: dict[str, tuple[dict[str, int], Any]] = {
-            "record": ({}, str),
-            "video": ({}, str),
-            "label": ({}, str),
-            "features": (segment | feature, header.dtype),
-        }
-        for name, width in header.extra:
-            schema[name] = (segment | {f"{name}_feature": width}, header.dtype)
-        if header.views:
-            schema["views"] = ({"view": header.views} | segment | feature, header.dtype)
-        if self.has_pictures:
-            schema["times"] = (segment | {"edge": 2}, "float64")
-            schema["look"] = ({"pixel": LOOK_WIDTH * LOOK_HEIGHT}, "uint8")
-            schema["thumbnail"] = ({}, str)
-        return schema
+    def _create(self, name: str, rows: int, *, overwrite: bool = False) -> None:
+        dimensions, dtype = self.schema()[name]
+        self._arrays.pop(name, None)
+        self.group.create_array(
+            name,
+            shape=(rows, *dimensions.values()),
+            chunks=(1 if name in self.large_arrays() else ROWS_A_CHUNK, *dimensions.values()),
+            dtype=dtype,
+            fill_value=np.nan if np.dtype(dtype).kind == "f" else None,
+            compressors=[Crc32cCodec()],
+            dimension_names=("video", *dimensions),
+            chunk_key_encoding={"name": "default", "separator": "."},  # no folder a video
+            overwrite=overwrite,
+        )
 
     @cached_property
     def videos(self) -> list[Video]:
         """Every row. Those that an interrupted update had not reached are left off."""
-        if not self.is_begun:
-            return []
-        try:
-            records = np.asarray(self.array("record")[:]).tolist()
-        except ValueError:
-            raise self._damaged("its table of videos") from None
-        while records and not records[-1] and self.attributes.get("updating"):
-            records.pop()
-        if not all(records):
-            raise self._damaged("its table of videos")
-        return [Video(**json.loads(record)) for record in records]
+        return self.rows_so_far() if self.is_begun else []
+
+    def repair(self) -> None:
+        """Make every array fit to be written to, and mark what the small ones have lost."""
+        for name in self.schema():
+            try:
+                self.array(name)
+            except DamagedError:  # the header says all that its zarr.json did
+                count = self._row_count()
+                self.note(header=self.attributes["header"])
+                with suppress(FileNotFoundError):
+                    self.place.files.rm_file(self.place / f"{name}/zarr.json")
+                self._create(name, count)
+                vars(self).pop("videos", None)
+        if self.attributes.get("updating"):
+            self._replace_rows(self.videos)
+        for chunk, start in enumerate(range(0, len(self.videos), ROWS_A_CHUNK)):
+            rows = range(start, min(len(self.videos), start + ROWS_A_CHUNK))
+            record, copy = (self._texts(name, rows) for name in RECORDS)
+            if record != copy or not all(record):
+                self._write_records(chunk)
+        if not self.has_true_mirrors():
+            self._write_mirrors()
+        done = [row for row, video in enumerate(self.videos) if video.status == "done"]
+        for name in self.schema().keys() - {*RECORDS, *MIRRORS, *self.large_arrays()}:
+            self.mark_lost(name, self.lost_rows(name, done))
+            array = self.array(name)
+            for chunk in range(array.nchunks):
+                try:
+                    array.blocks[chunk]
+                except ValueError:  # no row could be written into it
+                    self._remove_chunk(name, chunk)
+
+    def mark_lost(self, name: str, rows: Sequence[int]) -> None:
+        """Have `extract` make these damaged rows of one array again. Nothing else is touched."""
+        if not rows:
+            return
+        if name == "features":
+            self._mark(rows, status="missing", error="")
+        else:
+            lost = self.marked_lost
+            self.note(lost=lost | {name: sorted({*lost.get(name, []), *rows})})
+        for row in rows if name in self.large_arrays() else ():
+            self._remove_chunk(name, row)
+
+    def _remove_chunk(self, name: str, chunk: int) -> None:
+        key = ".".join(["c", str(chunk), *"0" * len(self.schema()[name][0])])
+        with suppress(FileNotFoundError):
+            self.place.files.rm_file(self.place / f"{name}/{key}")
+
+    def planned(self, listed: Sequence[Video]) -> list[Video]:
+        """Return the rows as `update` would leave them."""
+        folder = folder_of(listed)
+        if self.videos_folder:
+            same_folder = folder is not None and Path(self.videos_folder) == folder
+        else:  # format 1 does not say, but a stamp holds only for the very same file
+            stamps = {video.stamp for video in self.videos if video.present}
+            same_folder = not stamps.isdisjoint(video.stamp for video in listed)
+        return reconcile(self.videos, listed, same_folder)
 
     def update(self, listed: Sequence[Video]) -> None:
         """Follow the videos as they are now: new, changed, renamed, moved or gone."""
-        self._replace_rows(reconcile(self.videos, listed))
+        self.repair()
+        before, after = self.videos, self.planned(listed)
+        pairs = list(zip(before, after, strict=False))
+        self.gone = [old.name for old, new in pairs if old.present and not new.present]
+        self.changed = [
+            new.name
+            for old, new in pairs
+            if old.status == "done" and old.content and old.identity != new.identity
+        ]
+        self._replace_rows(after)
+        if self.has_pictures and (folder := folder_of(listed)):
+            self.note(folder=self.place.refer_to(str(folder)))
 
     def forget(self, rows: Sequence[int]) -> None:
-        """Mark rows as missing, so that they are extracted again."""
+        """Mark rows as missing and erase their features, so that they are extracted again."""
         videos = list(self.videos)
         for row in rows:
             videos[row] = replace(videos[row], status="missing", error="")
@@ -167,15 +230,25 @@ class Writer(Store):
 
     def clear(self) -> None:
         """Drop every row and the header, so that the store can begin anew."""
-        self.array("record").resize((0,))
-        self._set_attributes()
+        for name in RECORDS[::-1]:
+            with suppress(DamagedError):
+                self.array(name).resize((0,))
+        self.note(**dict.fromkeys(self.attributes))
+        self.videos = []
 
     def summary(self, tried: Sequence[int]) -> Filled:
         present = [video for video in self.videos if video.present]
         added = sum(self.videos[row].status == "done" for row in tried)
         failed = {video.name: video.error for video in present if video.status == "failed"}
-        kept = len(present) - added - len(failed)
-        return Filled(store=str(self.place), added=added, kept=kept, failed=failed)
+        return Filled(
+            store=str(self.place),
+            added=added,
+            kept=len(present) - added - len(failed),
+            failed=failed,
+            absent=list(self.gone),
+            changed=list(self.changed),
+            mended=sorted(self.mended),
+        )
 
     def _replace_rows(self, videos: list[Video]) -> None:
         old, was_interrupted = self.videos, self.attributes.get("updating", False)
@@ -187,39 +260,61 @@ class Writer(Store):
         self.videos = videos
         if not changed and not was_interrupted:
             return
-        self._set_attributes(**self.attributes | {"updating": True})
+        self.note(updating=True)
         for name in self.schema():
             if (array := self.array(name)).shape[0] != len(videos):
                 array.resize((len(videos), *array.shape[1:]))
         for chunk in sorted({row // ROWS_A_CHUNK for row in changed}):  # in order: no holes
             self._write_records(chunk)
-        self.write_mirrors()
+        self._write_mirrors()
         stale = range(len(old)) if was_interrupted else [row for row in changed if row < len(old)]
         for row in stale:
             if videos[row].status != "done":
                 self._erase(row)
-        self._set_attributes(header=self.attributes["header"])
+        self.note(updating=False)
 
     def _write_records(self, chunk: int) -> None:
         self.place.check_lease()
         rows = slice(chunk * ROWS_A_CHUNK, (chunk + 1) * ROWS_A_CHUNK)
-        self.array("record")[rows] = np.array(list(map(to_record, self.videos[rows])), object)
+        records = np.array(list(map(to_record, self.videos[rows])), object)
+        for name in RECORDS:
+            self.array(name)[rows] = records
 
-    def write_mirrors(self) -> None:
-        for name, field in MIRRORS.items():
-            self.array(name)[:] = np.array([getattr(v, field) for v in self.videos], object)
+    def _write_mirrors(self) -> None:
+        for name, source in MIRRORS.items():
+            self.array(name)[:] = np.array([getattr(v, source) for v in self.videos], object)
 
     def _erase(self, row: int) -> None:
         for name in self.large_arrays():
             self.array(name)[row] = np.nan
 
-    def put(self, rows: Sequence[int], arrays: dict[str, Sequence[Any]]) -> None:
+    def put(self, rows: Sequence[int], arrays: Mapping[str, Sequence[Any]]) -> None:
         """Store videos: `arrays` has, for each array, a value for each of `rows`."""
         self.place.check_lease()
         for name, values in arrays.items():
             array = self.array(name)
             array.oindex[np.asarray(rows)] = np.asarray(values, array.dtype)
         self._mark(rows, status="done", error="")
+        written = set(rows)
+        lost = {
+            name: [row for row in held if name not in arrays or row not in written]
+            for name, held in self.marked_lost.items()
+        }
+        self.note(lost={name: held for name, held in lost.items() if held})
+
+    def mend(self, results: Sequence[tuple[int, Extracted | VideoError]]) -> None:
+        """Store just the arrays that each row has lost. Its features stay as they are."""
+        good = {row: x.by_array() for row, x in results if isinstance(x, Extracted)}
+        for name, lost in self.marked_lost.items():
+            if rows := [row for row in lost if name in good.get(row, ())]:
+                self.put(rows, {name: [good[row][name] for row in rows]})
+                self.mended |= {self.videos[row].name for row in rows}
+
+    def sign(self, signatures: Mapping[int, str]) -> None:
+        """Give rows their signatures."""
+        for row, signature in signatures.items():
+            self.videos[row] = replace(self.videos[row], signature=signature)
+        self._mark(list(signatures))
 
     def record(self, results: Sequence[tuple[int, Extracted | VideoError]]) -> None:
         """Store each row's features, or why it has none."""

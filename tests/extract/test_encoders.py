@@ -1,5 +1,6 @@
 import json
 
+import huggingface_hub
 import pytest
 import timm
 import torch
@@ -8,8 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import tbrnet
-from tbrnet.extract.encoders import catalog, hub, warm_start
-from tbrnet.extract.encoders.base import normalise
+from tbrnet.extract import sourcing
+from tbrnet.extract.encoders import catalog, hub, saved, warm_start
+from tbrnet.extract.encoders.base import named_hash, normalise
 from tbrnet.extract.encoders.dinov2 import zoom_to_motion
 from tbrnet.extract.encoders.layers import ConvNorm
 from tbrnet.extract.encoders.res_c3d import ResC3D, ResC3DConfig, Stage
@@ -61,6 +63,44 @@ def test_res_c3d_has_the_papers_shape():
     assert sum(isinstance(layer, ConvNorm) for layer in encoder.modules()) == 16
 
 
+def test_the_papers_shortcuts_are_identities():
+    unit = catalog.untrained("tiny", Variant(), literal=True).stages[1].units.motion.eval()
+    scaling(unit.branch[0], 0)
+    x = torch.rand(1, 8, 1, 1, 1)
+    assert unit(x, x).flatten().tolist() == x.flatten().tolist() + [0] * 8
+    with torch.device("meta"):
+        paper, usual = (catalog.untrained("res-c3d", Variant(), flag) for flag in (True, False))
+    learned = [
+        sum("shortcut" in name and x.requires_grad for name, x in network.named_parameters())
+        for network in (paper, usual)
+    ]
+    assert learned == [0, 8]
+
+
+@pytest.mark.parametrize("literal", [True, False])
+def test_only_the_papers_stinp_has_batch_norm_after_t(literal):
+    with torch.device("meta"):
+        network = catalog.untrained("stinp-1", Variant(depths="18"), literal)
+    partners = [x for name, x in network.named_modules() if name.endswith(".time")]
+    assert [isinstance(x, ConvNorm) for x in partners] == [literal] * 8
+
+
+def test_loaded_weights_do_not_hold_their_file(tmp_path):
+    save_file({"x": torch.ones(4096)}, tmp_path / "weights")
+    loaded = saved.load_tensors(tmp_path / "weights")
+    with (tmp_path / "weights").open("r+b") as file:  # a mapping would show this
+        file.write(bytes(8192))
+    assert loaded["x"].sum() == 4096
+
+
+def test_renaming_parameters_changes_no_hash():
+    first, second = tbrnet.Encoder(), tbrnet.Encoder()
+    first.query, first.value = second.q_proj, second.v_proj = nn.Linear(2, 3), nn.Linear(2, 3)
+    assert first.weights_hash() == second.weights_hash()
+    second.v_proj = nn.Linear(2, 3)
+    assert first.weights_hash() != second.weights_hash()
+
+
 def test_seeded_weights_have_no_zero():
     encoder = catalog.build("tiny", Variant())
     assert all(x.all() for name, x in encoder.named_parameters() if "bias" not in name)
@@ -98,11 +138,17 @@ def test_stinps_equations(form, expected):
 
 
 @pytest.mark.parametrize(("depth", "version", "units"), [(18, 1, "all"), (50, 2, "second")])
-def test_stinp_starts_as_timms_resnet(tmp_path, monkeypatch, depth, version, units):
+@pytest.mark.parametrize("time_norm", [False, True])
+def test_stinp_starts_as_timms_resnet(tmp_path, monkeypatch, depth, version, units, time_norm):
     resnet = timm.create_model(f"resnet{depth}", num_classes=0, zero_init_last=False).eval()
+    for name, x in resnet.named_parameters():
+        if "bn" in name:
+            x.data.uniform_(0.5, 1) if name.endswith("weight") else x.data.uniform_(-0.1, 0.1)
     save_file(resnet.state_dict(), tmp_path / "weights")
     monkeypatch.setattr(hub, "weights_file", lambda _: tmp_path / "weights")
-    encoder = Stinp(StinpConfig(version=version, depths=str(depth), units=units, size=32)).eval()
+    encoder = Stinp(
+        StinpConfig(version=version, depths=str(depth), units=units, size=32, time_norm=time_norm)
+    ).eval()
     encoder.load_imagenet()
     rgb, steady = torch.rand(1, 3, 5, 32, 32), torch.randn(1, 2, 1, 32, 32)
     picture = functional.pad(7.5 * torch.tanh(steady[:, :, 0] / 3), (0, 0, 0, 0, 0, 1))  # no blue
@@ -166,6 +212,79 @@ def test_a_local_model_is_known_by_its_weights_and_settings(shared_videos, tmp_p
     (moved / "config.json").write_text(json.dumps(config))
     with pytest.raises(tbrnet.UserError, match="made otherwise: weights"):
         tbrnet.extract_features(".", store, encoder=f"timm:{moved}")
+
+
+def test_a_timm_checkpoint_with_a_gap_is_refused(tmp_path):
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"), tmp_path, safe_serialization=True
+    )
+    weights = saved.load_tensors(tmp_path / "model.safetensors")
+    del weights["bn1.bias"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(tbrnet.UserError, match=r"no weights for bn1\.bias"):
+        catalog.build(f"timm:{tmp_path}", Variant())
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Go offline, with a cache of our own into which each call puts a new commit of one model."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    home = tmp_path / "hub/models--timm--test_resnet.r160_in1k"
+
+    def commit(number, card="Trained on ImageNet."):
+        folder = home / "snapshots" / (str(number) * 40)
+        model = timm.create_model("test_resnet")
+        timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+        if card:
+            (folder / "README.md").write_text(card)
+        (home / "refs").mkdir(exist_ok=True)
+        (home / "refs/main").write_text(folder.name)
+        return folder
+
+    return commit
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "hf-hub:timm/test_resnet.r160_in1k"])
+def test_a_store_keeps_the_commit_that_it_began_with(publish, shared_videos, tmp_path, name):
+    first, store, reading = publish(1), tmp_path / "s", tbrnet.Reading(segments=1)
+    tbrnet.extract_features(shared_videos / "up", store, encoder=f"timm:{name}", reading=reading)
+    assert list(tbrnet.inspect(store)["recipe"]["revisions"].values()) == [first.name]
+    publish(2)
+    (first / "README.md").unlink()  # it has been read
+    assert tbrnet.extract_features(shared_videos / "left", store).added == 6
+
+
+def test_offline_a_checkpoint_needs_its_card(publish):
+    card = publish(1, card=None) / "README.md"
+    with pytest.raises(tbrnet.UserError, match="can't tell whether") as refusal:
+        sourcing.obtain("timm:test_resnet", Variant())
+    assert str(card) in str(refusal.value)
+    card.write_text("Fine-tuned on UCF101.")
+    assert sourcing.obtain("timm:test_resnet", Variant()).exposures[0].data_set == "UCF101"
+
+
+def test_videomae_gets_its_biases_or_is_refused(tmp_path):
+    from transformers import VideoMAEConfig, VideoMAEModel
+
+    config = VideoMAEConfig(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)
+    VideoMAEModel(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 224}')
+    file, at = tmp_path / "model.safetensors", "encoder.layer.0.attention.attention"
+    weights = {
+        k: x for k, x in saved.load_tensors(file).items() if not k.startswith(at) or "weight" in k
+    }
+    published = weights | {f"{at}.q_bias": torch.full([24], 2.0), f"{at}.v_bias": torch.ones(24)}
+    save_file(published, file, {"format": "pt"})
+    encoder = catalog.build(f"hf:{tmp_path}", Variant())
+    attention = encoder.model.get_submodule(at)
+    assert (attention.query.bias.sum(), attention.value.bias.sum()) == (48, 24)
+    by_published_names = {f"model.{name}": x for name, x in published.items()}
+    assert named_hash(by_published_names, encoder.fingerprinted) in encoder.named_hashes()
+    save_file(weights, tmp_path / "next", {"format": "pt"})
+    (tmp_path / "next").replace(file)
+    with pytest.raises(tbrnet.UserError, match=r"no weights for .*query\.bias"):
+        catalog.build(f"hf:{tmp_path}", Variant())
 
 
 @pytest.fixture

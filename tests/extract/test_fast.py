@@ -58,16 +58,19 @@ def test_the_full_size_fast_path_equals_the_model(device):
 
 @pytest.mark.parametrize(
     "variant",
-    [{"connection": c} for c in CONNECTIONS] + [{"shortcuts": False}, {"streams": "motion"}],
+    [{"connection": c} for c in CONNECTIONS]
+    + [{"shortcuts": False}, {"streams": "motion"}]
+    + [{"padded_shortcuts": True, "widths": (64, 72, 80, 96, 96)}],
 )
 def test_every_variant_equals_the_model(variant):
-    config = ResC3DConfig(widths=(64, 64, 72, 64, 64), fc_width=16, size=20, **variant)
+    config = ResC3DConfig(fc_width=16, size=20, **{"widths": (64, 64, 72, 64, 64)} | variant)
     assert compare(unsettled(ResC3D(config)))[0] < 1e-4
 
 
 @pytest.mark.parametrize(("version", "depths", "units"), [(1, "18", "all"), (2, "50", "second")])
-def test_stinp_equals_the_model(device, version, depths, units):
-    config = StinpConfig(version=version, depths=depths, units=units, size=40)
+@pytest.mark.parametrize("time_norm", [False, True])
+def test_stinp_equals_the_model(device, version, depths, units, time_norm):
+    config = StinpConfig(version=version, depths=depths, units=units, size=40, time_norm=time_norm)
     assert compare(unsettled(Stinp(config)), device=device)[0] < 1e-4
 
 

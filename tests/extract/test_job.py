@@ -189,6 +189,13 @@ def test_a_cluster_that_loses_a_worker_writes_the_same(
             shared_videos, tmp_path / "s", **TINY, extraction=Extraction(scheduler=address)
         )
         assert not victims
+        other = shutil.copytree(tmp_path / "s", tmp_path / "other")
+        with Writer.open(other) as writer:  # as if older libraries had given other features
+            writer.note(versions=[{"torch": "1.0"}])
+            writer.put(range(18), {"features": 2 * writer.read("features", range(18))})
+            writer.forget([0])
+        with pytest.raises(tbrnet.UserError, match=r"now gives other .*torch was 1\.0"):
+            tbrnet.extract_features(shared_videos, other, extraction=Extraction(scheduler=address))
         with pytest.raises(tbrnet.OptionError, match="cuda:99 can't be used"):  # says the worker
             absent = {
                 "extraction": Extraction(scheduler=address),

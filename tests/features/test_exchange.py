@@ -1,9 +1,19 @@
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
 import h5py
 import numpy as np
 import pytest
 
 import tbrnet
+from tbrnet.features.dataset.leaks import Exposure
+from tbrnet.features.exchange import provenance
+from tbrnet.features.outputs import replacing
 from tbrnet.features.store.store import Store
+from tbrnet.features.store.writer import Writer
 
 
 def by_name(path):
@@ -83,3 +93,157 @@ def test_hdf5_that_points_at_another_file_is_refused(tmp_path):
         file.create_dataset("a/x", (1, 2), "f4", external=[(str(tmp_path / "raw"), 0, 8)])
     with pytest.raises(tbrnet.UserError, match="another file"):
         tbrnet.import_features(tmp_path / "x.h5", tmp_path / "s")
+
+
+@pytest.mark.parametrize("name", ["out.h5", "out"])
+def test_the_guards_records_travel(shared_out, tmp_path, name):
+    source = Store(shared_out / "features.zarr")
+    tbrnet.export_features(source.place.location, tmp_path / name)
+    tbrnet.import_features(tmp_path / name, tmp_path / "back")
+    back = Store(tmp_path / "back")
+    assert back.has_looks and back.knows_files and not back.has_pictures
+    assert (back.read("look", range(18)) == source.read("look", range(18))).all()
+    known = [[(v.name, v.content, v.signature) for v in x.videos] for x in (source, back)]
+    assert known[0] == known[1] and all(map(all, known[0]))
+
+
+@pytest.fixture
+def trained(store):
+    """A store whose encoder has trained on every one of its videos."""
+    with Writer.open(store) as writer:
+        seen = Exposure(source="e", train=[f"file:{video.content}" for video in writer.videos])
+        writer.set_header(replace(writer.header, exposures=[seen]))
+    return store
+
+
+def assert_scoring_is_refused(part, tmp_path):
+    assert tbrnet.import_features(part, tmp_path / "back").added == 40
+    with pytest.raises(tbrnet.LeakError):
+        tbrnet.train_decoder(tmp_path / "back", tmp_path / "run")
+
+
+@pytest.mark.parametrize("rename", [False, True])
+def test_part_of_a_folder_cannot_score_training_videos(trained, tmp_path, rename):
+    tbrnet.export_features(trained, tmp_path / "x")
+    for number, file in enumerate(sorted(tmp_path.glob("x/[ab]/*"))):
+        name = f"{'pq'[number % 2]}/{number}.npy" if rename else file.relative_to(tmp_path / "x")
+        (tmp_path / "part" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, tmp_path / "part" / name)
+    assert (np.load(file) == Store(trained).read("features", [58])[0]).all()
+    assert_scoring_is_refused(tmp_path / "part", tmp_path)
+    assert set(tbrnet.inspect(tmp_path / "back")["classes"]) == set("pq" if rename else "ab")
+
+
+def test_a_long_training_is_pointed_to(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(provenance, "INLINE_BYTES", 10)
+    tbrnet.export_features(trained, tmp_path / "x")
+    for label in "ab":
+        shutil.copytree(tmp_path / "x" / label, tmp_path / "part" / label)
+    with pytest.raises(tbrnet.UserError, match=r"export\.json.*Copy that file"):
+        tbrnet.import_features(tmp_path / "part", tmp_path / "back")
+    shutil.copy(tmp_path / "x/export.json", tmp_path / "part")
+    assert_scoring_is_refused(tmp_path / "part", tmp_path)
+
+
+def test_part_of_an_hdf5_file_cannot_score_training_videos(trained, tmp_path):
+    tbrnet.export_features(trained, tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5") as whole, h5py.File(tmp_path / "part.h5", "w") as part:
+        for name in ("features", "video", "label"):
+            part[name] = whole[name][:40]
+            part[name].attrs.update(whole[name].attrs)
+    assert_scoring_is_refused(tmp_path / "part.h5", tmp_path)
+
+
+def test_files_of_two_stores_are_not_mixed(store, tmp_path):
+    tbrnet.export_features(store, tmp_path / "x")
+    tbrnet.import_features(tmp_path / "x", tmp_path / "other")
+    tbrnet.export_features(tmp_path / "other", tmp_path / "y")
+    shutil.copy(tmp_path / "y/a/000000.npy", tmp_path / "x/a")
+    with pytest.raises(tbrnet.UserError, match="mixes files"):
+        tbrnet.import_features(tmp_path / "x", tmp_path / "back")
+
+
+def imported(values, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["features"], file["video"] = values, [f"c/{i}" for i in range(len(values))]
+    return tbrnet.import_features(tmp_path / "x.h5", tmp_path / "s")
+
+
+@pytest.mark.parametrize(
+    ("scale", "where", "names"),
+    [(1, np.s_[5], [5]), (1, np.s_[5, 0, 0], [5]), (40, np.s_[3:9, 2], range(3, 9))],
+)
+def test_a_filler_fails_its_video(tmp_path, scale, where, names):
+    values = scale * np.random.default_rng(0).normal(size=(60, 6, 20))
+    values[where] = -9999
+    failed = imported(values, tmp_path).failed
+    assert list(failed) == [f"c/{i}" for i in names] and "-9999" in failed["c/5"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda r: 1e9 * r.normal(size=(60, 6, 20)),
+        lambda r: r.standard_cauchy((60, 6, 20)),
+        lambda r: 500.0 * (r.random((60, 6, 20)) < 0.002),  # most videos are all zeros
+        lambda r: r.random((60, 6, 20)) * np.where(np.arange(60) < 6, 1e4, 1)[:, None, None],
+    ],
+)
+def test_honest_values_are_kept(tmp_path, make):
+    assert imported(make(np.random.default_rng(0)), tmp_path).added == 60
+
+
+def test_two_writers_of_one_file_both_finish(tmp_path):
+    with replacing(tmp_path / "x") as first:
+        first.write_text("first")
+        with replacing(tmp_path / "x") as second:
+            second.write_text("second")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["first"]
+
+
+def test_a_suffix_of_another_format_is_refused(cli, store, tmp_path):
+    assert "not as .onnx" in cli("export", store, tmp_path / "model.onnx", status=2).stderr
+    assert not (tmp_path / "model.onnx").exists()
+    assert tbrnet.export_features(store, tmp_path / "features.v2") == 60
+
+
+def command(setup, *words):
+    script = f"{setup}\nfrom tbrnet.cli import main\nmain()"
+    return subprocess.run([sys.executable, "-Pc", script, *words], capture_output=True, text=True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("room", [100, 30_000])
+def test_a_full_disk_is_one_line(store, tmp_path, room):
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    done = command(limit, "export", store, tmp_path / "out/x.h5")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "x.h5" in done.stderr
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_killed_export_leaves_nothing_after_the_next(store, tmp_path):
+    kill = "import os, pathlib; pathlib.Path.replace = lambda *_: os._exit(9)"
+    assert command(kill, "export", store, tmp_path / "out/x.h5").returncode == 9
+    tbrnet.export_features(store, tmp_path / "out/x.h5")
+    assert [file.name for file in (tmp_path / "out").iterdir()] == ["x.h5"]
+
+
+CTRL_C = """
+import signal, threading, zarr
+write = zarr.storage.LocalStore.set
+async def interrupting(self, key, value):
+    if key == "features/c.5.0.0":
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    await write(self, key, value)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+zarr.storage.LocalStore.set = interrupting
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+def test_ctrl_c_is_one_line(tmp_path):
+    imported(np.random.default_rng(0).random((200, 2, 3)), tmp_path)
+    done = command(CTRL_C, "import", tmp_path / "x.h5", tmp_path / "cut")
+    assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Interrupted")
+    assert len([line for line in done.stderr.splitlines() if line and "%|" not in line]) == 1
+    assert tbrnet.import_features(tmp_path / "x.h5", tmp_path / "cut").added == 200

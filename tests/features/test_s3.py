@@ -1,6 +1,7 @@
 import os
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,10 @@ from moto.server import ThreadedMotoServer
 
 import tbrnet
 from tbrnet.extract import sourcing
+from tbrnet.extract.encoders.base import seed_weights
 from tbrnet.extract.settings import Variant
-from tbrnet.features.store import place
+from tbrnet.features.store import lease
+from tbrnet.features.store.generations import keep_generation
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import Writer
 
@@ -60,6 +63,10 @@ def test_every_command_takes_a_store_on_s3(cli, bucket, shared_videos, shared_ou
     with Writer.open(store) as writer:
         assert "Another process" in cli("extract", shared_videos, store, status=1).stderr
         sourcing.keep_with(writer, tiny := sourcing.obtain("tiny", Variant()))
+        earlier = keep_generation(writer, with_features=True)
+        seed_weights(tiny.network, 1)
+        sourcing.keep_with(writer, replace(tiny, weights=tiny.network.weights_hash()))
+    assert (Store(earlier).read("features", [3]) == local.read("features", [3])).all()
     assert sourcing.reopen(local.header.recipe, f"{store}/encoder").weights == tiny.weights
     with pytest.raises(tbrnet.UserError, match="not a tbrnet store"):
         tbrnet.inspect(f"{bucket}/nothing")
@@ -72,9 +79,30 @@ def test_a_writer_whose_lease_ran_out_stops_and_leaves_the_next_ones(
     files.call_s3("put_object", Bucket="features", Key="s/")  # a console's "Create folder"
     with ExitStack() as second:
         with Writer.open(f"{bucket}/s") as first:
-            monkeypatch.setattr(place, "time", SimpleNamespace(time=lambda: time.time() + 61))
+            monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: time.time() + 61))
             second.enter_context(Writer.open(f"{bucket}/s")).set_header(header)
             with pytest.raises(tbrnet.UserError, match="ran out"):
                 first.put([0], {})
         with pytest.raises(tbrnet.UserError, match="Another process"), Writer.open(f"{bucket}/s"):
             pass
+
+
+@pytest.mark.parametrize("left", [None, b"1.0", b"1.0 someone"])
+def test_of_two_writers_that_see_one_free_lease_only_one_takes_it(bucket, monkeypatch, left):
+    files, path = s3fs.S3FileSystem(), f"{bucket}/lock"
+    if left:
+        files.pipe_file(path, left)
+    slow, quick = (lease.Lease(files, path, "the store") for _ in range(2))
+    write = files.pipe_file
+    with ExitStack() as stack:
+
+        def overtaken(*arguments, **condition):
+            monkeypatch.setattr(files, "pipe_file", write)
+            stack.enter_context(quick.held())
+            return write(*arguments, **condition)
+
+        monkeypatch.setattr(files, "pipe_file", overtaken)
+        with pytest.raises(tbrnet.UserError, match="Another process"), slow.held():
+            pass
+        assert quick.owner.encode() in files.cat_file(path)
+    assert not files.exists(path)

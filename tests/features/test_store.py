@@ -85,12 +85,13 @@ def test_damage_is_caught_and_redone(cli, tmp_path, chunk, harm):
     data = bytearray(file.read_bytes())
     data[5] ^= 1
     file.write_bytes(data) if harm == "flip" else file.unlink()
-    if folder != "video":
+    if folder == "features":
         with pytest.raises(tbrnet.UserError, match="--verify"):
             held(tmp_path)
     result = cli("inspect", tmp_path, "--verify", status=int(folder != "video"))
-    assert ("a/2: damaged" in result.stderr) == (folder != "video")
-    assert sync(tmp_path, FIRST) == {"features": 1, "record": 4, "video": 0}[folder]
+    named = {"features": "a/2: damaged", "record": "record of a/1, a/2"}
+    assert named[folder] in result.stderr if folder in named else not result.stderr
+    assert sync(tmp_path, FIRST) == {"features": 1, "record": 0, "video": 0}[folder]
     assert held(tmp_path) == FIRST
     cli("inspect", tmp_path, "--verify")
 
