@@ -1,6 +1,7 @@
 """Which videos belong together, and so may never lie on both sides of a split."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +36,8 @@ def group_keys(video: Video, protocol: Protocol) -> set[str]:
     if protocol.group_by:
         if not (name := regex_group(video, protocol.group_by)):
             raise UserError(
-                f"--group-by {protocol.group_by!r} matches nothing in {below_class(video)!r} "
+                f"--group-by {shlex.quote(protocol.group_by)} matches nothing in "
+                f"{below_class(video)!r} "
                 f"({video.name}). It must name a group for every video."
             )
         names.append(name)
@@ -50,7 +52,9 @@ def refuse_idle_grouping(videos: Sequence[Video], protocol: Protocol) -> None:
     names = [regex_group(video, pattern) if pattern else video.group for video in videos]
     if protocol.ungrouped or not all(names) or len(set(map(str.casefold, names))) < len(names):
         return
-    what = f"The whole match of --group-by {pattern!r}" if pattern else "The group column"
+    what = (
+        f"The whole match of --group-by {shlex.quote(pattern)}" if pattern else "The group column"
+    )
     raise UserError(
         f"{what} puts each video in a group of its own ({some(names)}), so it groups nothing. "
         "Name only the person or recording, or give --ungrouped if the clips are independent."

@@ -21,6 +21,7 @@ MOST_COLUMNS = 1024
 LIKE, LIKE_RANK, LIKE_EXCESS = 0.7, 8, 0.4
 #: Or it is nearer than this share of the median distance to classmates, which few honest clips are.
 SAME, SAME_EXCESS = 0.4, 0.1
+CROWDED = 0.3  # the share of clips with a twin by chance, above which both kinds must be many
 STANDARD_ERRORS = 4.0
 MADE_UP_CLIPS = 3000  # over all repeats: enough to know the rate by chance within two points
 
@@ -61,6 +62,8 @@ class Neighbours:
         if not (shares > least).any():
             return []
         chance = self._chance(among) / probes
+        if chance[0] > CROWDED:  # in so few dimensions, a class's skew alone brings clips together
+            least[1] = LIKE_EXCESS
         error = np.sqrt(2 * (chance * (1 - chance) + 1 / probes) / probes)  # twins come in pairs
         is_excessive = shares - chance > np.maximum(least, STANDARD_ERRORS * error)
         nearest = self.nearest(among & (self.labels[:, None] == self.labels))
