@@ -23,9 +23,10 @@ from tbrnet.features.store.writer import Extracted
 
 SAMPLE_VIDEOS = 64  # from which the spread of the features is taken
 TRIES = 3  # videos to try, where one can't be read
-# How far a layer may move, as a share of the spread between segments and as a share of its own
-# length. OpenCV 5's flow moves DINOv2's features by an eighth of their spread, at worst a fifth.
-LOOSE = 0.3, 0.01
+# How far a layer may move, as a share of the spread between segments or of its own length. From
+# OpenCV 4 to 5 a Res-C3D's layers move by about 0.1 of the spread, DINOv2's motion by up to 0.4.
+USUAL = 0.3, 0.02
+LOOSE = 0.6, 0.02  # an image model that is shown pictures of flow
 TIGHT = 0.05, 0.002  # float32 with no flow, where only rounding and resizing differ
 
 type Encode = Callable[[Video], Extracted | VideoError]
@@ -90,8 +91,10 @@ def _moved_layer(
         return "features"
     recipe = store.header.recipe
     is_steady = recipe["flow"] is None and recipe["precision"] == "float32"
-    of_spread, of_length = TIGHT if is_steady else LOOSE
+    is_image_model = recipe["encoder"].partition(":")[0] in ("dinov2", "timm")
     for part in store.header.parts():
+        limits = LOOSE if is_image_model and part.name == "motion_pool" else USUAL
+        of_spread, of_length = TIGHT if is_steady else limits
         columns = slice(part.start, part.start + part.width)
         held = stored[..., columns]
         centred = held - held.mean(axis=(0, 1))
