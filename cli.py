@@ -3,9 +3,13 @@
 import importlib.util
 import json
 import logging
+import math
 import os
+import signal
 import sys
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, get_args
@@ -121,17 +125,42 @@ def show_filled(filled: tbrnet.Filled) -> None:
     finish(filled.failed)
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """End in one line at Ctrl-C."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > 1:  # a signal to a whole job arrives twice
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        with suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except BaseException as error:
+        # A library that is cut off halfway may turn the interrupt into an error of its own.
+        if not isinstance(error, KeyboardInterrupt) and last == -math.inf:
+            raise
+        if store := sys.modules.get("tbrnet.features.store.store"):
+            store.finish_transfers()  # Python would report each one that it cuts off
+        click.echo("Interrupted. The same command goes on from here.", err=True)
+        sys.exit(130)
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt and last == -math.inf:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with interruptible():
+                return super().invoke(ctx)
         except OptionError as error:
             raise click.UsageError(str(error)) from None
-        except KeyboardInterrupt:
-            if store := sys.modules.get("tbrnet.features.store.store"):
-                store.finish_transfers()  # Python would report each one that it cuts off
-            click.echo("Interrupted. The same command goes on from here.", err=True)
-            sys.exit(130)
         except BrokenPipeError:
             raise
         except (UserError, OSError) as error:

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -247,3 +248,11 @@ def test_ctrl_c_is_one_line(tmp_path):
     assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Interrupted")
     assert len([line for line in done.stderr.splitlines() if line and "%|" not in line]) == 1
     assert tbrnet.import_features(tmp_path / "x.h5", tmp_path / "cut").added == 200
+
+
+def test_an_export_of_format_1_is_the_same_export(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "formats/1", tmp_path / "old")
+    assert tbrnet.import_features(old / "export/left", tmp_path / "part").added == 4
+    assert Store(tmp_path / "part").header.exposures == Store(old / "store").header.exposures
+    assert Store(tmp_path / "part").knows_files
+    assert tbrnet.export_features(old / "store", old / "export") == 8
