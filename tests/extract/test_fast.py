@@ -16,6 +16,7 @@ from tbrnet.extract.settings import CONNECTIONS, Variant
 
 
 def error(ours, theirs):
+    assert ours.isfinite().all()  # `max` would pass over a NaN
     return float((ours - theirs).detach().norm() / theirs.detach().norm())
 
 
