@@ -46,7 +46,7 @@ def write_video(path, frames, codec="mpeg4", rate=25, times=None, options=None, 
         stream = container.add_stream(codec, rate=rate)
         context = stream.codec_context
         context.height, context.width = first.shape[:2]
-        context.bit_rate = 10 * rate * first[..., 0].size
+        context.bit_rate = int(10 * rate * first[..., 0].size)
         if times is not None:
             stream.time_base = context.time_base = Fraction(1, 1000)
         for name, value in ({"pix_fmt": "yuv420p"} | settings).items():

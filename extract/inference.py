@@ -70,7 +70,7 @@ def extracted(clip: Clip, arrays: dict[str, NDArray[Any]]) -> Extracted:
     return Extracted(
         arrays=arrays,
         times=clip.times,
-        look=clip.look(),
+        look=clip.look,
         thumbnail=clip.thumbnail(),
         signature=clip.signature,
     )

@@ -11,7 +11,7 @@ from tbrnet.features.settings import device_option, scheduler_option
 DEFAULT_ENCODER = "res-c3d"
 ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
 FLOWS = ("dis-medium", "dis-fast", "tvl1", "precomputed")
-FRAMINGS = ("centre", "paper")
+FRAMINGS = ("follow", "squeeze", "centre", "paper")
 SPACINGS = ("distinct", "within", "even")
 PAPER_READING: dict[str, Any] = {"flow": "tvl1", "framing": "paper", "spacing": "even"}
 PRECISIONS = ("float32", "bfloat16", "float16", "int8")
@@ -86,7 +86,9 @@ class Reading(Settings):
     region: str | None = option(
         None, "Use this part of the frame, in fractions.", metavar="LEFT,TOP,RIGHT,BOTTOM"
     )
-    framing: str | None = option(None, "How a frame becomes a square.", choices=FRAMINGS)
+    framing: str | None = option(
+        None, "How a frame becomes a square. A new store follows the motion.", choices=FRAMINGS
+    )
     spacing: str | None = option(None, "How a segment's frames are spaced.", choices=SPACINGS)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tbrnet.features.errors import UserError
 from tbrnet.features.runs.run import BLEND, PROBE, Manifest, Row, Run
-from tbrnet.features.runs.scores import Mistake, confident_mistakes
+from tbrnet.features.runs.scores import Mistake, confident_mistakes, examples
 
 CONFUSED_PAIRS = 10
 MOST_CURVES = 30
@@ -37,6 +37,7 @@ class Details:
     confused: list[tuple[str, str, float]]
     curves: dict[str, list[list[float]]]
     attention: list[float]
+    examples: list[tuple[str, str, str]]  # video, label and thumbnail
     mistakes: list[tuple[Mistake, str | None]]  # each with its thumbnail
 
 
@@ -93,5 +94,8 @@ def details_of(run: Run, name: str) -> Details:
         confused=sorted(wrong, key=lambda pair: -pair[2])[:CONFUSED_PAIRS],
         curves=curves,
         attention=attention.mean(axis=0).tolist() if len(attention) else [],
+        examples=[
+            (v, label, thumbnails[v]) for v, label in examples(run).items() if thumbnails.get(v)
+        ],
         mistakes=[(m, thumbnails.get(m.video)) for m in confident_mistakes(run, row)],
     )

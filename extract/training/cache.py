@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,13 +42,13 @@ class ClipCache:
         self.folder, self.sampling, self.readers = folder, sampling, readers
 
     def _path(self, video: Video) -> Path:
-        return self.folder / f"clip-{digest([video.identity, self.sampling.to_json()])}.safetensors"
+        return self.folder / f"clip-{digest([video.identity, asdict(self.sampling)])}.safetensors"
 
     def clip_bytes(self) -> int:
         """At most this much for each video."""
         s = self.sampling
         values = 3 * s.frames * s.size**2 + 2 * s.flows * s.flow_size**2
-        return round(s.segments * values * 4 / 3 / s.crop_share**2 * 1.01)
+        return round(s.segments * values * (1 if s.is_whole else 4 / 3) / s.crop_share**2 * 1.03)
 
     def fill(self, videos: Sequence[Video], limit_bytes: float) -> dict[str, str]:
         """Cache as many of `videos` as fit, first ones first. Return why any can't be read."""

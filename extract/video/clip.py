@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder, ImageStack
+from tbrnet.extract.video.framing import Box, box_around_motion, framed, framed_flow
 from tbrnet.extract.video.geometry import Frame, Image
 from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
 from tbrnet.features.dataset import signatures
@@ -21,7 +22,7 @@ from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
 
-THUMBNAIL_HEIGHT = 96
+THUMBNAIL_SIDE = 96
 # The frames of a signature, whatever the encoder. Most are among the default encoder's own.
 SIGNED = Sampling(segments=signatures.MOMENTS, frames=4, flow=None, spacing="within")
 
@@ -58,25 +59,20 @@ class Clip:
     rgb: Image  # (segment, frame, height, width, 3)
     flow: NDArray[np.int8]  # (segment, flow, height, width, 2), as `flow.pack` gives it
     times: NDArray[np.float64]  # (segment, 2): start and end in seconds
-    signature: str  # empty for a single segment
+    size: int  # the side of the encoder's square
+    signature: str
+    look: Image  # the median picture, tiny and grey: what clips of one recording share
     #: For TV-L1, which runs on the encoder's device: `flow` holds grey pairs, and this their scale.
     pending: NDArray[np.float64] | None = None
     #: Whether a store of format 1 holds other frames, flow or times for this video or cut.
     is_reinterpreted: bool = False
 
     def thumbnail(self) -> bytes:
-        """Return the middle frame as a JPEG."""
-        frame = self.rgb[len(self.rgb) // 2, 0]
-        size = (round(THUMBNAIL_HEIGHT * frame.shape[1] / frame.shape[0]), THUMBNAIL_HEIGHT)
-        small = cv2.resize(frame, size, interpolation=cv2.INTER_AREA)
+        """Return the middle frame, as the encoder sees it, as a JPEG."""
+        middle = len(self.rgb) // 2
+        frame, _ = Crop().apply(self.rgb[middle, 0], self.flow[middle], self.size)
+        small = cv2.resize(frame, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
         return cv2.imencode(".jpg", small[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 70])[1].tobytes()
-
-    def look(self) -> Image:
-        """Return the median frame, tiny and grey: what clips of one recording share."""
-        greys = [cv2.cvtColor(s[len(s) // 2], cv2.COLOR_RGB2GRAY) for s in self.rgb]
-        size = (LOOK_WIDTH, LOOK_HEIGHT)
-        tiny = [cv2.resize(grey, size, interpolation=cv2.INTER_AREA) for grey in greys]
-        return np.asarray(np.median(np.array(tiny), axis=0), np.uint8).ravel()
 
 
 def read_clip(
@@ -93,33 +89,56 @@ def read_clip(
         choice = sampling.choose(source.times, video.start, video.end)
         signed = SIGNED.choose(source.times, video.start, video.end).frames
         if segment is not None:
-            choice, signed = choice.only(segment), signed[:0]
+            choice = choice.only(segment)
         seen = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
         if not (lacking := seen.union(signed.ravel().tolist()) - frames.keys()):
             break
         frames |= source.read(sorted(lacking))
 
+    boxes = _boxes(frames, signed, sampling)
     images = {number: frames[number].image for number in seen}
-    flow, pending = _flow(source, images, choice, sampling, alive)
+    for number, box in boxes.items():
+        if number in seen:
+            images[number] = framed(images[number], box, *_square(sampling.size, sampling))
+    flow, pending = _flow(source, frames, images, boxes, choice, sampling, alive)
     # Another machine's copy of the file has another stamp, but the same content.
     is_same = video.stamp in ("", stamp) or _content(video.path, stamp) == video.content
     if not is_same or stamp_of(video.path) != stamp:
         raise VideoError("the file changed while it was being read")
     shape = _largest(image.shape for image in images.values())
     rgb = np.array([[_padded(images[number], shape) for number in own] for own in choice.frames])
-    signature = ""
-    if len(signed):
-        glances = np.array([[frames[n].glance for n in moment] for moment in signed], np.float32)
-        signature = signatures.signature_of(glances.mean(axis=1))
+    glances = np.array([[frames[n].glance for n in own] for own in signed], np.float32).mean(axis=1)
+    size = LOOK_WIDTH, LOOK_HEIGHT
+    look = cv2.resize(np.median(glances, axis=0), size, interpolation=cv2.INTER_AREA)
     changes_shape = len({frame.image.shape for frame in frames.values()}) > 1
     return Clip(
         rgb=rgb,
         flow=flow,
         times=choice.bounds,
-        signature=signature,
+        size=sampling.size,
+        signature=signatures.signature_of(glances),
+        look=look.astype(np.uint8).ravel(),
         pending=pending,
         is_reinterpreted=changes_shape or source.is_reinterpreted(video.end),
     )
+
+
+def _boxes(
+    frames: dict[int, Frame], signed: NDArray[np.intp], sampling: Sampling
+) -> dict[int, Box]:
+    """Return each frame's box, unless the centre is cropped. A clip that turns has one a shape."""
+    if not sampling.is_whole:
+        return {}
+    shown: dict[tuple[int, ...], list[Image]] = {}
+    for number in np.unique(signed[:, 1::2]).tolist() if sampling.framing == "follow" else ():
+        shown.setdefault(frames[number].image.shape, []).append(frames[number].image)
+    boxes = {shape: box_around_motion(images) for shape, images in shown.items()}
+    return {number: boxes.get(frame.image.shape, Box()) for number, frame in frames.items()}
+
+
+def _square(size: int, sampling: Sampling) -> tuple[int, int]:
+    """Return the square's side, and the border around it."""
+    return size, round(size * (1 / sampling.crop_share - 1) / 2)
 
 
 def _largest(shapes: Iterable[tuple[int, ...]]) -> tuple[int, int]:
@@ -149,7 +168,9 @@ def _open(path: str, stamp: str, sampling: Sampling, alive: Callable[[], None]) 
 
 def _flow(
     source: Source,
+    frames: dict[int, Frame],
     images: dict[int, Image],
+    boxes: dict[int, Box],
     choice: Choice,
     sampling: Sampling,
     alive: Callable[[], None],
@@ -179,12 +200,16 @@ def _flow(
             return np.stack([grey(first), grey(second)], axis=-1).view(np.int8)
         if not isinstance(source, FrameFolder):
             raise VideoError("--flow precomputed needs a folder of frames with flow images")
-        return pack(np.asarray(cv2.resize(source.stored_flow(first, second), size(first))), scale)
+        stored = source.stored_flow(first, second)
+        if boxes:
+            stored = framed_flow(stored, boxes[first], *_square(sampling.flow_size, sampling))
+        return pack(np.asarray(cv2.resize(stored, size(first))), scale)
 
     scales = np.zeros(choice.pairs.shape[:2])
     for first, second in np.unique(choice.pairs.reshape(-1, 2), axis=0).tolist():
         alive()
-        if first != second and size(first) == size(second):  # a turn of the picture is no motion
+        has_turned = frames[first].image.shape != frames[second].image.shape  # which is no motion
+        if first != second and not has_turned:
             steps = (source.times[second] - source.times[first]) / sampling.step_seconds
             where, scale = (
                 (choice.pairs == (first, second)).all(axis=-1),

@@ -1,4 +1,4 @@
-"""From a picture as it is stored to the window that an encoder sees."""
+"""From a picture as it is stored to the window that is kept of it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +14,9 @@ from tbrnet.features.errors import VideoError
 
 MAX_SIDE = 8192
 MAX_SCALED_SIDE = 16_384
+MOST_ZOOM = 2.5  # of the framing "follow"
+HELD_SIDES = (128, 360)  # its pictures' short side: enough for a signature, and small to hold
+MOST_HELD_ASPECT = 4
 
 Image = NDArray[np.uint8]
 
@@ -47,6 +50,29 @@ class Window:
 
 @lru_cache(maxsize=1)  # a video's frames ask for the same
 def window(width: float, height: float, crop: int, sampling: Sampling) -> Window:
+    if sampling.is_whole:
+        return _whole_region(width, height, crop, sampling)
+    return _middle(width, height, crop, sampling)
+
+
+def _whole_region(width: float, height: float, crop: int, sampling: Sampling) -> Window:
+    """Keep all of the region, with enough pixels to enlarge a part of it later."""
+    left, top, right, bottom = parse_region(sampling.region)
+    short, long = sorted((width * (right - left), height * (bottom - top)))
+    side = max(crop, np.clip(MOST_ZOOM * crop, *HELD_SIDES))
+    scale = min(1.0, side / max(short, long / MOST_HELD_ASPECT))
+
+    def span(length: float, low: float, high: float) -> tuple[int, slice]:
+        whole = max(1, round(length * scale))
+        start = min(round(whole * low), whole - 1)
+        return whole, slice(start, max(start + 1, round(whole * high)))
+
+    scaled_width, columns = span(width, left, right)
+    scaled_height, rows = span(height, top, bottom)
+    return Window(scaled_width, scaled_height, rows, columns)
+
+
+def _middle(width: float, height: float, crop: int, sampling: Sampling) -> Window:
     """Fit the region's short side to the crop, and keep its middle, at most 4:3.
 
     The framing "paper" first gives the region the shape of TBRNet's 171×128.

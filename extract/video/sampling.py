@@ -34,14 +34,14 @@ class Sampling:
     frames: int = 8  # in each segment
     step_seconds: float = 0.08
     size: int = 112  # the side of the square crop
-    crop_share: float = 0.875  # of the short side: the paper crops 112 from 128
+    crop_share: float = 0.875  # of the window that shifted crops move in: 112 of 128
     flow: str | None = "dis-medium"
     flow_stack: int = 1  # flow fields that start at each frame
     flow_bound: float = 20.0  # the range of precomputed flow images
     fps: float = 25.0  # of folders of frames
     region: str | None = None  # left,top,right,bottom as fractions of the frame
     spacing: str = "distinct"  # see `choose`
-    framing: str = "centre"  # see `geometry.window`
+    framing: str = "follow"  # or "squeeze", or the centre crops "centre" and "paper"
 
     def to_json(self) -> dict[str, Any]:
         return {name: x for name, x in asdict(self).items() if (name, x) not in UNSTATED.items()}
@@ -51,6 +51,11 @@ class Sampling:
         """Read what `to_json` gave. Other entries, such as the rest of a recipe, are ignored."""
         stated = {field.name: content[field.name] for field in fields(cls) if field.name in content}
         return cls(**UNSTATED | stated)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the picture is fitted into the square."""
+        return self.framing in ("follow", "squeeze")
 
     @property
     def flow_size(self) -> int:
@@ -65,7 +70,8 @@ class Sampling:
 
         A segment's frames lie `step_seconds` apart around its middle, or closer if it is short.
         Where it has too few, `spacing` "distinct" reaches into its neighbours, and "within"
-        repeats frames. With "even" they are spread over the whole segment, however long.
+        repeats frames. With "even" they are spread over the whole segment, however long, and
+        flow is between neighbouring frames, as in the papers.
         """
         period = float(np.median(np.diff(times))) if len(times) > 1 else self.step_seconds
         duration = times[-1] + period
@@ -92,9 +98,10 @@ class Sampling:
             return _distinct(numbers, len(inside)) if self.spacing == "distinct" else numbers
 
         origin, last = around_middles(self.flows), len(inside) - 1
-        target = np.maximum(_nearest(inside, inside[origin] + self.step_seconds), origin + 1)
+        reach = 0.0 if self.spacing == "even" else self.step_seconds
+        target = np.maximum(_nearest(inside, inside[origin] + reach), origin + 1)
         target = np.minimum(target, last)
-        earlier = np.minimum(_nearest(inside, inside[target] - self.step_seconds), target - 1)
+        earlier = np.minimum(_nearest(inside, inside[target] - reach), target - 1)
         origin = np.where(target == last, np.maximum(earlier, 0), origin)
         return Choice(
             frames=first + around_middles(self.frames),

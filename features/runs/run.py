@@ -290,7 +290,7 @@ class Run:
         return None if means is None else (float(means[0]), float(means[1]))
 
     def thumbnails(self) -> dict[str, str]:
-        """Return JPEGs in base 64, by video, of the answer's most confident mistakes."""
+        """Return JPEGs in base 64, by video: some examples, and the most confident mistakes."""
         path = self.folder / THUMBNAILS
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tbrnet.features.runs.run import Row, Run
 
 RESAMPLES = 2000
-MISTAKES = 12
+MISTAKES = EXAMPLES = 12
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,15 @@ class Mistake:
     label: str
     predicted: str
     probability: float
+
+
+def examples(run: Run) -> dict[str, str]:
+    """Return a test video of each of the first few classes, with its label."""
+    first: dict[int, str] = {}
+    for split in run.manifest.splits:
+        for name, label in zip(split.videos, split.labels, strict=True):
+            first.setdefault(label, name)
+    return {first[label]: run.manifest.classes[label] for label in sorted(first)[:EXAMPLES]}
 
 
 def confident_mistakes(run: Run, row: Row) -> list[Mistake]:

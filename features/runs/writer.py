@@ -38,7 +38,7 @@ from tbrnet.features.runs.run import (
     checksums,
     read_arrays,
 )
-from tbrnet.features.runs.scores import confident_mistakes, score
+from tbrnet.features.runs.scores import confident_mistakes, examples, score
 from tbrnet.features.tables import csv_text
 
 RESULTS = ("decoder", "split", "seed", "top1", "top5", "mean_class")
@@ -157,10 +157,10 @@ class RunWriter:
             selected = [choose(split, manifest.rows).name for split in manifest.splits]
             manifest = replace(manifest, selected=selected)
         run = Run(self.folder, replace(manifest, finished=True))
-        mistakes = [mistake.video for mistake in confident_mistakes(run, run.rows[0])]
+        shown = [*examples(run), *(m.video for m in confident_mistakes(run, run.rows[0]))]
         for name, text in tables_of(run).items():
             write_text(self.folder / name, text)
-        write_text(self.folder / THUMBNAILS, json.dumps(thumbnails(mistakes) if mistakes else {}))
+        write_text(self.folder / THUMBNAILS, json.dumps(thumbnails(shown) if shown else {}))
         kept = {*shared, *(row.key(split, seed) for row, split, seed in manifest.cells())}
         for path in (self.folder / CELLS).glob("*.safetensors") if self.overwrite else ():
             if re.fullmatch("[0-9a-f]{16}", path.stem) and path.stem not in kept:

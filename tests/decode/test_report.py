@@ -39,6 +39,7 @@ def test_the_page_in_a_browser(run, shared_out, tmp_path):
         assert not complaints and page.locator("script").count() == 0
         assert all(name in page.inner_text("body") for name in NAMES)
         assert page.locator("#scores tr").count() == 9
+        assert page.locator("#examples img").count() == 3
         for width in (1400, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

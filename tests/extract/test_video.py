@@ -21,7 +21,7 @@ from tbrnet.features.dataset.identity import file_hash
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.errors import VideoError
 
-STILLS = Sampling(segments=4, frames=1, size=56, flow=None)
+STILLS = Sampling(segments=4, frames=1, size=56, flow=None, framing="centre")  # keeps the shape
 
 
 def read(path, sampling=STILLS, **fields):
@@ -117,7 +117,8 @@ def test_of_equal_tracks_the_first_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("as_frames", [False, True])
-def test_each_part_of_a_clip_that_turns_is_framed_as_if_alone(tmp_path, as_frames):
+@pytest.mark.parametrize("framing", ["centre", "squeeze"])
+def test_each_part_of_a_clip_that_turns_is_framed_as_if_alone(tmp_path, as_frames, framing):
     parts = [list(moving_square("up", 0, 20, *shape)) for shape in ((64, 96), (96, 64))]
 
     def written(name, *pieces):
@@ -130,7 +131,7 @@ def test_each_part_of_a_clip_that_turns_is_framed_as_if_alone(tmp_path, as_frame
         (tmp_path / f"{name}.h264").write_bytes(b"".join(encoded))
         return tmp_path / f"{name}.h264"
 
-    sampling = Sampling(segments=1, frames=2, size=56)
+    sampling = Sampling(segments=1, frames=2, size=56, framing=framing)
     turned = read(written("turned", *parts), replace(sampling, segments=2))
     assert turned.is_reinterpreted
     for number, part in enumerate(parts):
@@ -293,7 +294,10 @@ def drifting(rate, pixels_a_second=25):
 def test_flow_is_pixels_per_80_ms_at_any_rate(tmp_path, rate, flow):
     path = write_video(tmp_path / "a.mkv", drifting(rate), "ffv1", rate)
     with readers.Readers(1) as pool:
-        clip = pool.read(Video(name="x", path=str(path)), Sampling(segments=2, frames=2, flow=flow))
+        clip = pool.read(
+            Video(name="x", path=str(path)),
+            Sampling(segments=2, frames=2, flow=flow, framing="centre"),
+        )
     within = 0.7 if flow == "dis-fast" else 0.25  # it smooths across the band's edges
     for flip, u in ((False, 2), (True, -2)):
         field = Crop(flip=flip).apply(clip.rgb, clip.flow, 112)[1] / 8
@@ -328,6 +332,9 @@ def test_frames_with_precomputed_flow(tmp_path, names, first):
         for number, image in enumerate(images, start=first):
             (tmp_path / pattern).parent.mkdir(parents=True, exist_ok=True)
             cv2.imwrite(str(tmp_path / pattern.format(number)), image)
-    clip = read((tmp_path / names[0]).parent, Sampling(segments=4, frames=1, flow="precomputed"))
-    assert shown(clip) == pytest.approx([2, 7, 12, 17], abs=0.3)
-    assert (clip.flow[:, :, 58:70] / 8).mean(axis=(0, 1, 2, 3)) == pytest.approx([4, 0], abs=0.15)
+    for framing, speed in (("centre", 4), ("squeeze", 8 * 112 / 340)):
+        sampling = Sampling(segments=4, frames=1, flow="precomputed", framing=framing)
+        clip = read((tmp_path / names[0]).parent, sampling)
+        assert shown(clip) == pytest.approx([2, 7, 12, 17], abs=0.3)
+        band = clip.flow[:, :, 58:70, 10:-10] / 8
+        assert band.mean(axis=(0, 1, 2, 3)) == pytest.approx([speed, 0], abs=0.15)
