@@ -66,7 +66,7 @@ def run(
     check_decoder(training.decoder, {})
     check_destination(out / "run")
     if extraction.refit and (out / "run" / "run.json").exists() and not overwrite:
-        raise UserError(f"--refit would take away the encoder of {out / 'run'}. Add --overwrite.")
+        raise UserError(f"--refit would replace the scores in {out / 'run'}. Add --overwrite.")
     report_files(out / "report.html")
     own_store = out / "features.zarr"
     if not train_encoder:
@@ -81,7 +81,7 @@ def run(
         make_plan(listed, protocol, past)
 
     def extract() -> list[tuple[Path, Protocol]]:
-        fill_store(list_videos(videos), own_store, *stage_one, check)
+        fill_store(list_videos(videos), own_store, *stage_one, check, overwrite=overwrite)
         return [(own_store, protocol)]
 
     def decode() -> Report:

@@ -125,8 +125,8 @@ class Inputs:
         names, looks = [video.name for video in videos], None
         blocks = self.blocks(Selection.of(self.stores, DecoderTraining()), names)
         for store, rows in zip(self.stores, self.rows, strict=True):
-            if store.has_pictures and looks is None:
-                looks = store.read("look", [rows[name] for name in names])
+            if store.has_looks and looks is None:
+                looks = store.salvage("look", [rows[name] for name in names])[0]
         return Appearance(torch.cat([x.mean(dim=1) for x in blocks]).numpy(), looks)
 
     def blocks(

@@ -18,9 +18,10 @@ from tbrnet.decode.settings import DECODERS, SMALL_SET, DecoderTraining, Running
 from tbrnet.decode.training import Job, train_cell
 from tbrnet.features import cluster
 from tbrnet.features.dataset.plan import Plan, Split, make_plan
-from tbrnet.features.devices import free_bytes, map_on_cores, pick_device, use_one_core
+from tbrnet.features.definitions import code_digest
+from tbrnet.features.devices import alone_on, free_bytes, map_on_cores, pick_device, use_one_core
 from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import code_digest, digest
+from tbrnet.features.outputs import digest
 from tbrnet.features.progress import log, progress
 from tbrnet.features.runs.run import (
     BLEND,
@@ -177,8 +178,10 @@ def _describe(task: Task, folder: Path) -> RunSplit:
         )
         sources.append(source)
         if store.has_pictures:
-            times = store.read("times", [rows[task.plan.videos[i].name] for i in task.split.train])
-            seconds = round(float(np.median(times[:, -1, 1] - times[:, 0, 0])), 3)
+            trained = [rows[task.plan.videos[index].name] for index in task.split.train]
+            times, is_intact = store.salvage("times", trained)
+            if len(times := times[is_intact]):
+                seconds = round(float(np.median(times[:, -1, 1] - times[:, 0, 0])), 3)
     return RunSplit.of(task.plan, task.split, sources, seconds)
 
 
@@ -208,7 +211,7 @@ def _thumbnails(tasks: Sequence[Task], names: list[str]) -> dict[str, str]:
     inputs = tasks[0].inputs
     for store, rows in zip(inputs.stores, inputs.rows, strict=True):
         if store.has_pictures and (held := [name for name in names if name in rows]):
-            pictures = store.read("thumbnail", [rows[name] for name in held]).tolist()
+            pictures = store.salvage("thumbnail", [rows[name] for name in held])[0].tolist()
             return dict(zip(held, pictures, strict=True))
     return {}
 
@@ -302,4 +305,6 @@ def _work_alone(
     """Train in one thread of a cluster's worker."""
     use_one_core()
     key, own = job
-    return _work((key, replace(own, device=str(pick_device(own.device)))), first, second)
+    device = pick_device(own.device)
+    with alone_on(device):
+        return _work((key, replace(own, device=str(device))), first, second)

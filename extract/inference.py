@@ -73,6 +73,7 @@ def extracted(clip: Clip, arrays: dict[str, NDArray[Any]]) -> Extracted:
         look=clip.look,
         thumbnail=clip.thumbnail(),
         signature=clip.signature,
+        is_reinterpreted=clip.is_reinterpreted,
     )
 
 

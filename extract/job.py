@@ -25,7 +25,7 @@ from tbrnet.extract.recipes import (
 from tbrnet.extract.remote import Order, extract_on, versions_on
 from tbrnet.extract.settings import DEFAULT_ENCODER, Extraction, Hardware, Reading, Variant
 from tbrnet.extract.sourcing import Choice, settings_in
-from tbrnet.extract.upgrade import complete_rows
+from tbrnet.extract.upgrade import Upgrade, mend_pictures
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import UNSTATED, Sampling
 from tbrnet.features.dataset.frames import frame_files
@@ -111,13 +111,11 @@ def fill_store(
         if source is not None:
             encoding.inference = _begin(writer, source, recipe, listed, readers, overwrite)
             del source  # frees the kernels that the fast path has replaced
-        tried = _fill(writer, listed, encoding)
-        complete_rows(writer, readers)
-        return _said(writer.summary(tried))
+        return _said(_fill(writer, listed, encoding))
 
 
-def _fill(writer: Writer, listed: Sequence[Video], encoding: _Encoding) -> list[int]:
-    """Encode the rows that lack features, and return them. Mend damaged views and layers too."""
+def _fill(writer: Writer, listed: Sequence[Video], encoding: _Encoding) -> Filled:
+    """Encode the rows that lack features or were misread, and mend what is damaged."""
 
     def wanting(videos: Sequence[Video]) -> tuple[list[int], list[int]]:
         lost = {row for name in writer.large_arrays() for row in writer.marked_lost.get(name, ())}
@@ -126,10 +124,14 @@ def _fill(writer: Writer, listed: Sequence[Video], encoding: _Encoding) -> list[
         todo = [row for row in rows if videos[row].status != "done"]
         return todo, [row for row in rows if row in lost and videos[row].status == "done"]
 
+    at_hand = comparable(writer, listed)
+    upgrade = Upgrade.of(writer, at_hand, encoding.readers)
     # With nothing to add, a user's encoder is still compared: its old features may not come back.
-    if any(wanting(writer.planned(listed))) or encoding.code:
-        _admit_versions(writer, listed, encoding)
+    if any(wanting(writer.planned(listed))) or upgrade.misread or encoding.code:
+        unchanged = {row: video for row, video in at_hand.items() if row not in upgrade.misread}
+        _admit_versions(writer, unchanged, encoding)
     writer.update(listed)
+    misread = upgrade.apply(writer)
     todo, damaged = wanting(writer.videos)
     for rows, write, what in (
         (todo, writer.record, "Extracting"),
@@ -138,16 +140,17 @@ def _fill(writer: Writer, listed: Sequence[Video], encoding: _Encoding) -> list[
         if rows:
             results = encoding.map([(row, writer.videos[row]) for row in rows])
             write_behind(write, progress(results, what, len(rows)), WRITE_BATCH)
-    return todo
+    mend_pictures(writer, encoding.readers)
+    return replace(writer.summary(todo), misread=misread)
 
 
-def _admit_versions(writer: Writer, listed: Sequence[Video], encoding: _Encoding) -> None:
+def _admit_versions(writer: Writer, unchanged: dict[int, Video], encoding: _Encoding) -> None:
     """Record the libraries that are about to write, once they are known to fit those that have."""
     versions = encoding.versions | ({CODE: encoding.code} if encoding.code else {})
     if not any(video.status == "done" for video in writer.videos):
         writer.note(versions=[versions])
     elif versions not in writer.versions:
-        refuse_drift(writer, comparable(writer, listed), encoding.one, versions)
+        refuse_drift(writer, unchanged, encoding.one, versions)
         writer.note(versions=[*writer.versions, versions])
 
 

@@ -13,8 +13,7 @@ from tbrnet.extract.settings import Variant
 from tbrnet.extract.sourcing import Choice
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.dataset.frames import frame_files
-from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, list_videos, suffix
+from tbrnet.features.dataset.listing import list_videos, names_several
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.devices import pick_device
 from tbrnet.features.errors import UserError, VideoError
@@ -28,17 +27,11 @@ def named_videos(paths: Sequence[str | Path]) -> list[Video]:
     """Each path is a video, a folder of frames, a folder of videos, or a list of them."""
     videos = []
     for path in map(Path, paths):
-        is_list = path.is_file() and suffix(path.name) in (".csv", ".tsv", ".txt")
-        if is_list or (path.is_dir() and not _is_frames(path)):
+        if names_several(path):
             videos += list_videos(path)
         else:
             videos.append(Video(name=os.fspath(path), path=str(path.absolute())))
     return videos
-
-
-def _is_frames(folder: Path) -> bool:
-    holds_more = any(x.is_dir() or suffix(x.name) in VIDEO_SUFFIXES for x in folder.iterdir())
-    return not holds_more and bool(frame_files(folder).rgb)
 
 
 def by_weights(offered: Sequence[Choice], run: Run) -> dict[str, Choice]:

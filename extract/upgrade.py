@@ -1,43 +1,72 @@
 """Reading stored videos again, without the encoder or flow, for what their rows lack.
 
-That is a signature, which format 1 has not, or a small array that was damaged. The features keep
-their bits, and a file that can't be read leaves its row as it is.
+A row of format 1 has no signature, and may hold a video that was misread. Any row may have a small
+array that was damaged. A file that can't be read leaves its row as it is.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tbrnet.extract.inference import extracted
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.progress import progress
-from tbrnet.features.store.writer import Extracted, Writer
+from tbrnet.features.dataset.video import Video
+from tbrnet.features.errors import some
+from tbrnet.features.progress import log, progress
+from tbrnet.features.store.writer import Writer
 from tbrnet.features.threads import write_behind
 
 PICTURED = ("times", "look", "thumbnail")
 WRITE_BATCH = 128
 
 
-def complete_rows(writer: Writer, readers: Readers) -> None:
+def _read(
+    videos: Mapping[int, Video], sampling: Sampling, readers: Readers
+) -> Iterator[tuple[int, Clip]]:
+    rows = sorted(videos, key=lambda row: (videos[row].file, videos[row].start or 0))
+    clips = readers.map([videos[row] for row in rows], replace(sampling, flow=None))
+    for row, clip in zip(rows, progress(clips, "Reading again", len(rows)), strict=True):
+        if isinstance(clip, Clip):
+            yield row, clip
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """What a second reading shows of the rows that format 1 wrote."""
+
+    signatures: dict[int, str]  # of those that it read rightly
+    misread: set[int]
+
+    @classmethod
+    def of(cls, writer: Writer, at_hand: Mapping[int, Video], readers: Readers) -> Self:
+        """`at_hand` has, by row, the stored videos whose files are to be had."""
+        unsigned = {row: v for row, v in at_hand.items() if not writer.videos[row].signature}
+        sampling = replace(Sampling.from_json(writer.header.recipe), segments=1, frames=1)
+        signatures, misread = {}, set()
+        for row, clip in _read(unsigned, sampling, readers):
+            if clip.is_reinterpreted:
+                misread.add(row)
+            else:
+                signatures[row] = clip.signature
+        return cls(signatures, misread)
+
+    def apply(self, writer: Writer) -> list[str]:
+        """Call after `Writer.update`. Return the misread videos, which now lack features."""
+        redone = sorted(row for row in self.misread if writer.videos[row].present)
+        names = [writer.videos[row].name for row in redone]
+        if redone:
+            log.info(f"Extracting again, as an earlier release misread them: {some(names)}.")
+            writer.forget(redone)
+        writer.sign({r: x for r, x in self.signatures.items() if writer.videos[r].status == "done"})
+        return names
+
+
+def mend_pictures(writer: Writer, readers: Readers) -> None:
     """Call after `Writer.update`, which gives the rows their paths."""
-    damaged = {row for name in PICTURED for row in writer.marked_lost.get(name, ())}
-    rows = [
-        row
-        for row, video in enumerate(writer.videos)
-        if video.present and video.status == "done" and (row in damaged or not video.signature)
-    ]
-    rows.sort(key=lambda row: (writer.videos[row].file, writer.videos[row].start or 0))
-    sampling = replace(Sampling.from_json(writer.header.recipe), flow=None)
-    clips = readers.map([writer.videos[row] for row in rows], sampling)
-    read = (
-        (row, extracted(clip, {}))
-        for row, clip in zip(rows, progress(clips, "Reading again", len(rows)), strict=True)
-        if isinstance(clip, Clip)
-    )
-
-    def write(batch: Sequence[tuple[int, Extracted]]) -> None:
-        writer.mend(batch)
-        writer.sign({row: x.signature for row, x in batch if not writer.videos[row].signature})
-
-    write_behind(write, read, WRITE_BATCH)
+    lost = [row for name in PICTURED for row in writer.marked_lost.get(name, ())]
+    videos = {row: writer.videos[row] for row in lost}
+    videos = {row: v for row, v in videos.items() if v.present and v.status == "done"}
+    clips = _read(videos, Sampling.from_json(writer.header.recipe), readers)
+    write_behind(writer.mend, ((row, extracted(clip, {})) for row, clip in clips), WRITE_BATCH)

@@ -14,6 +14,7 @@ from tbrnet.features.dataset.leaks import Exposure
 from tbrnet.features.errors import UserError
 from tbrnet.features.outputs import read_manifest
 from tbrnet.features.runs.run import CELLS, Manifest, Run, read_arrays
+from tbrnet.features.runs.writer import tables_of
 
 WEIGHTS = "weights.safetensors"
 
@@ -122,6 +123,7 @@ def _run(folder: Path, verify: bool) -> dict[str, Any]:
             for s in manifest.splits
         },
         "decoders": {row.name: row.settings for row in manifest.rows},
+        "selected": manifest.selected,
         "sources": {source.name: source.recipe for source in first.sources},
         "notes": manifest.notes,
         "failed": manifest.failed,
@@ -152,4 +154,10 @@ def _damage_in_run(folder: Path) -> list[str]:
             read()
         except UserError as error:
             damaged.append(str(error))
+    if not damaged and _format_in(folder / "run.json") > 1:  # format 1's tables have other rows
+        for name, text in tables_of(run).items():
+            if not (folder / name).exists() or (folder / name).read_bytes() != text.encode():
+                damaged.append(
+                    f"{folder / name} is not as written. Repeat the command that made it."
+                )
     return list(dict.fromkeys(damaged))

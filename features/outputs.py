@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
-from tbrnet.features.definitions import code_digest as code_digest
 from tbrnet.features.errors import OptionError, UserError, some
 
 FORMATS = {"store": 2, "encoder": 2, "run": 2, "export": 2}

@@ -54,3 +54,26 @@ def test_old_results_open_whole(version, tmp_path):
     ]
     then, now = store.read("features", rows).astype(np.float32)
     assert np.linalg.norm(now - then) < 0.02 * np.linalg.norm(then)
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in KEPT.glob("[0-9]*")))
+def test_an_old_run_grows_without_losing_a_score(version, tmp_path):
+    old = shutil.copytree(KEPT / version, tmp_path / "old")
+    before = {path: path.read_bytes() for path in old.glob("run/cells/*")}
+    run = tbrnet.train_decoder(
+        old / "store",
+        old / "run",
+        training=tbrnet.DecoderTraining(preset="tiny", hidden=2, width=4),
+        protocol=tbrnet.Protocol(ungrouped=True),
+        running=tbrnet.Running(seeds=2),
+    )
+    assert len(tbrnet.read_csv(old / "run/results.csv")) == 4 * 2
+    # Format 1's probe is fitted again, for the validation scores that a blend needs.
+    assert sum(path.read_bytes() != data for path, data in before.items()) == (version == "1")
+    blend = "bilstm-attention-shortcut+probe"
+    rows = [r for r in tbrnet.read_csv(old / "run/predictions.csv") if r["decoder"] == blend]
+    rows = [row for row in rows if row["video"] == rows[0]["video"]]
+    step, phase = {"left": -1, "right": 1}[rows[0]["label"]], int(Path(rows[0]["video"]).stem)
+    (answer,) = tbrnet.predict(run, stripes(tmp_path / "x.mkv", step, phase), decoder=blend)
+    left = [abs((r["predicted"] != "left") - float(r["probability"])) for r in rows]
+    assert answer.scores["left"] == pytest.approx(np.mean(left), abs=2e-3)

@@ -126,7 +126,8 @@ class Readers:
         from tbrnet.extract.video.tvl1 import with_flow
 
         with self.flowing:
-            return with_flow(clip, self.device)
+            # An Apple GPU takes one thread, and that is the encoder's.
+            return with_flow(clip, "cpu" if self.device.startswith("mps") else self.device)
 
     def map(self, videos: Iterable[Video], sampling: Sampling) -> Iterator[Clip | VideoError]:
         """Read ahead of the consumer, in order."""

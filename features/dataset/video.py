@@ -41,6 +41,7 @@ class Video:
     content: str = ""  # hash of the whole file, so cuts of one file share it
     flow_content: str = ""  # hash of its precomputed flow, where that is read
     signature: str = ""  # of what it shows, once it has been read: see `signatures`
+    is_reinterpreted: bool = False  # its features are not those that format 1 would hold
     stamp: str = ""  # size and times of the file: while they hold, so does `content`
     status: Status = "missing"
     error: str = ""

@@ -61,7 +61,9 @@ class RunSplit:
         cls, plan: Plan, split: Split, sources: list[Source], clip_seconds: float | None = None
     ) -> Self:
         def described(part: NDArray[np.intp]) -> list[object]:
-            return [(v.name, v.identity, v.label) for v in (plan.videos[i] for i in part)]
+            videos = [plan.videos[index] for index in part]
+            described: list[object] = [(v.name, v.identity, v.label) for v in videos]
+            return described + [v.name for v in videos if v.is_reinterpreted]
 
         names: dict[int, str] = {}
         for index in split.test:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from tbrnet.features.dataset.video import Video
 
+FROM_READING = ("status", "error", "signature", "is_reinterpreted")
+
 
 def reconcile(rows: Sequence[Video], listed: Sequence[Video], same_folder: bool) -> list[Video]:
     """Return the new rows. Features follow content, never names, and no row changes its place.
@@ -38,7 +40,7 @@ def reconcile(rows: Sequence[Video], listed: Sequence[Video], same_folder: bool)
             free.remove(index)
             old = rows[index]
             if same_content:
-                video = replace(video, status=old.status, error=old.error, signature=old.signature)
+                video = replace(video, **{name: getattr(old, name) for name in FROM_READING})
             updated[index] = video
         waiting = unmatched
 

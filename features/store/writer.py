@@ -47,6 +47,7 @@ class Extracted:
     look: NDArray[np.uint8]
     thumbnail: bytes
     signature: str
+    is_reinterpreted: bool
 
     def by_array(self) -> dict[str, Any]:
         thumbnail = base64.b64encode(self.thumbnail).decode()
@@ -63,6 +64,7 @@ class Filled:
     failed: dict[str, str]  # the cause, by video
     absent: list[str] = field(default_factory=list)  # were there last time; their features stay
     changed: list[str] = field(default_factory=list)  # were edited, and so extracted again
+    misread: list[str] = field(default_factory=list)  # by an earlier release: extracted again
     mended: list[str] = field(default_factory=list)  # had a damaged array beside intact features
 
 
@@ -322,7 +324,11 @@ class Writer(Store):
         names = next(iter(good.values()), {})
         for row, result in results:
             if isinstance(result, Extracted):
-                self.videos[row] = replace(self.videos[row], signature=result.signature)
+                self.videos[row] = replace(
+                    self.videos[row],
+                    signature=result.signature,
+                    is_reinterpreted=result.is_reinterpreted,
+                )
         self.put(list(good), {name: [arrays[name] for arrays in good.values()] for name in names})
         for row, result in results:
             if isinstance(result, VideoError):

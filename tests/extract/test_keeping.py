@@ -202,6 +202,22 @@ def upgrade_opencv(monkeypatch, change):
     monkeypatch.setattr(inference, "as_input", lambda *given: change(*real(*given)))
 
 
+def test_what_format_1_misread_is_redone_and_is_no_drift(cli, own):
+    videos, store = own
+    (videos / "deep").mkdir()
+    for number, frame in enumerate(moving_square("up", 5, 8, 60, 80)):
+        cv2.imwrite(str(videos / f"deep/{number}.png"), frame[..., 0].astype(np.uint16) * 16)
+    tbrnet.extract_features(videos, store)
+    right = features(store)
+    with Writer.open(store) as writer:  # so lively that the check for drift would take it first
+        wrong = np.broadcast_to(np.float16([[0], [99]]), right.shape[1:])
+        writer.put([writer.rows()["deep"]], {"features": [wrong]})
+    as_format_1(store)
+    assert "an earlier release misread them: deep." in cli("extract", videos, store).stderr
+    assert (features(store) == right).all()
+    assert tbrnet.extract_features(videos, store).added == 0
+
+
 def test_a_small_change_in_the_flow_passes_and_is_recorded(own, monkeypatch):
     store, clips = own
     version = cv2.__version__
