@@ -203,7 +203,7 @@ def upgrade_opencv(monkeypatch, change):
 
 
 def test_what_format_1_misread_is_redone_and_is_no_drift(cli, own):
-    videos, store = own
+    store, videos = own
     (videos / "deep").mkdir()
     for number, frame in enumerate(moving_square("up", 5, 8, 60, 80)):
         cv2.imwrite(str(videos / f"deep/{number}.png"), frame[..., 0].astype(np.uint16) * 16)
