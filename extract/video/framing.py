@@ -21,7 +21,7 @@ NOISE_LEVELS, NOISE_SHARE = 6.0, 0.15  # smaller changes are noise: of 255, and 
 STRAY = 0.01  # the share of the motion that may lie beyond each edge of the box
 ROOM = 1.2  # of the box, as a multiple of the motion's extent
 MOST_ASPECT = 4 / 3  # of the box, where the picture has room for that
-EDGE = 0.08  # of the square, on each side, for what lies outside the box
+EDGE = 0.03  # of the square, on each side, for what lies outside the box
 
 
 @dataclass(frozen=True)
