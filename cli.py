@@ -8,11 +8,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -35,68 +35,16 @@ from tbrnet.extract.settings import (
     Reading,
     Variant,
 )
-from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.options import Option, Settings, flag
-from tbrnet.features.settings import IMPORT_SEGMENTS, Protocol
-
-Command = Callable[..., None]
+from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.runtime.command_line import SectionedCommand, options, take
+from tbrnet.features.runtime.errors import OptionError, UserError
+from tbrnet.features.runtime.options import flag
 
 # In `run`, the decoder keeps these names, and the encoder's are --encoder-epochs and so on.
 ENCODER_NAMES = {
     n: f"encoder_{n}" for n in ("epochs", "patience", "batch_size", "learning_rate", "seed")
 }
 DECODER_NAMES = {"pool_segments": "segments"}
-
-
-class Several(click.ParamType):  # type: ignore[type-arg]
-    """Values with commas between them."""
-
-    name = "a,b"
-
-    def __init__(self, kind: Any) -> None:
-        self.kind = click.types.convert_type(kind)
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> list[Any]:
-        return [self.kind.convert(word.strip(), param, ctx) for word in value.split(",")]
-
-
-def options(
-    *groups: type[Settings],
-    names: Mapping[str, str] = {},
-    skip: Collection[str] = (),
-    sweep: bool = False,
-) -> Callable[[Command], Command]:
-    """Give a command an option for each field of `groups`; with `sweep`, a list each."""
-
-    def decorate(command: Command) -> Command:
-        unique = {f.name: f for group in groups for f in fields(group) if f.name not in skip}
-        for setting in reversed(unique.values()):
-            rule: Option = setting.metadata["option"]
-            name, kind = (
-                names.get(setting.name, setting.name),
-                (*get_args(setting.type), setting.type)[0],
-            )
-            spelled = flag(name)
-            details: dict[str, Any] = {"type": click.Choice(rule.choices) if rule.choices else kind}
-            if sweep:
-                details = {"type": Several(details["type"]), "multiple": True}
-            elif kind is bool:
-                spelled += "" if setting.default is False else f"/--no-{spelled[2:]}"
-                details = {"is_flag": True, "default": setting.default}
-            else:
-                details |= {
-                    "default": setting.default,
-                    "show_default": True,
-                    "metavar": rule.metavar,
-                }
-            command = click.option(spelled, name, help=rule.help, **details)(command)
-        return command
-
-    return decorate
-
-
-def take[S: Settings](group: type[S], given: dict[str, Any], names: Mapping[str, str] = {}) -> S:
-    return group(**{f.name: given[names.get(f.name, f.name)] for f in fields(group)})
 
 
 def stage_one(given: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +71,15 @@ def show_filled(filled: tbrnet.Filled) -> None:
         f"{len(filled.failed):,} failed."
     )
     finish(filled.failed)
+
+
+def show_facts(facts: Mapping[str, Any]) -> None:
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            value = [f"{key}: {item}" for key, item in value.items()]
+        if isinstance(value, list):
+            value = "".join(f"\n  {item}" for item in value) or "none"
+        click.echo(f"{name.replace('_', ' ')}: {value}")
 
 
 @contextmanager
@@ -155,6 +112,8 @@ def interruptible() -> Iterator[None]:
 
 
 class Commands(click.Group):
+    command_class = SectionedCommand
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with interruptible():
@@ -186,7 +145,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-@main.command()
+@main.command(first=["labels", "splits", "group_by", "folds", "final", "device"])
 @click.argument("videos")
 @click.argument("out")
 @encoder_option
@@ -198,8 +157,8 @@ def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: An
     """Extract, train a decoder and write a report, all into OUT."""
     encoder_training = take(EncoderTraining, given, ENCODER_NAMES)
     unset = asdict(EncoderTraining(preset=given["preset"], mirror=given["mirror"]))
-    for name, value in () if train_encoder else encoder_training.given().items():
-        if value != unset[name]:
+    for name, value in encoder_training.given().items():
+        if value != unset[name] and not train_encoder:
             raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
     settings: dict[str, Any] = stage_one(given) | {
         "extraction": take(Extraction, given),
@@ -214,7 +173,7 @@ def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: An
         finish(summary.failed)
 
 
-@main.command("train-encoder")
+@main.command("train-encoder", first=["init", "epochs", "splits", "split", "group_by", "device"])
 @click.argument("videos")
 @click.argument("folder", metavar="ENCODER")
 @click.option("--encoder", metavar="NAME", help="res-c3d, c3d, tiny, stinp-1 or stinp-2.")
@@ -234,7 +193,7 @@ def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> No
         finish(trained.failed)
 
 
-@main.command()
+@main.command(first=["segments", "precision", "device"])
 @click.argument("videos")
 @click.argument("store")
 @encoder_option
@@ -246,7 +205,7 @@ def extract(videos: str, store: str, overwrite: bool, **given: Any) -> None:
     show_filled(tbrnet.extract_features(videos, store, overwrite=overwrite, **settings))
 
 
-@main.command("train-decoder")
+@main.command("train-decoder", first=["decoder", "labels", "splits", "group_by", "folds", "final"])
 @click.argument("paths", metavar="STORE...", nargs=-1, required=True)
 @click.argument("run")
 @options(DecoderTraining, Running, Protocol, names=DECODER_NAMES)
@@ -258,7 +217,7 @@ def train_decoder(paths: tuple[str, ...], run: str, overwrite: bool, **given: An
     show(tbrnet.train_decoder(paths, run, training=training, overwrite=overwrite, **settings))
 
 
-@main.command()
+@main.command(first=["decoder", "labels", "splits", "group_by", "seeds"])
 @click.argument("paths", metavar="STORE...", nargs=-1, required=True)
 @click.argument("run")
 @click.option("--sweep", metavar="TOML", help="A file of lines such as: hidden = [64, 128]")
@@ -313,7 +272,9 @@ def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> N
     answers = tbrnet.predict(run, *videos, hardware=hardware, **given)
     good = [answer for answer in answers if not answer.error]
     if as_json:
-        keys = ("video", "label", "scores", *["intervals"] * given["timeline"])
+        keys = ["video", "label", "scores"]
+        if given["timeline"]:
+            keys.append("intervals")
         click.echo(json.dumps([{key: asdict(a)[key] for key in keys} for a in good], indent=2))
     for answer in good:
         if not as_json:
@@ -336,11 +297,8 @@ def inspect(path: str, verify: bool, as_json: bool) -> None:
     facts = tbrnet.inspect(path, verify=verify)
     if as_json:
         click.echo(json.dumps(facts, indent=2))
-    for name, value in () if as_json else facts.items():
-        if isinstance(value, dict | list):
-            items = [f"{k}: {v}" for k, v in value.items()] if isinstance(value, dict) else value
-            value = "".join(f"\n  {item}" for item in items) or "none"
-        click.echo(f"{name.replace('_', ' ')}: {value}")
+    else:
+        show_facts(facts)
     finish(dict.fromkeys(facts.get("damaged", []), "damaged"))
 
 
@@ -356,9 +314,7 @@ def export(store: str, path: str, overwrite: bool) -> None:
 @main.command("import")
 @click.argument("path")
 @click.argument("store")
-@click.option(
-    "--segments", type=int, help=f"Average into this many; {IMPORT_SEGMENTS} if lengths differ."
-)
+@click.option("--segments", type=int, help="Average each video's steps into this many.")
 def import_(path: str, store: str, segments: int | None) -> None:
     """Fill STORE from an HDF5 file or a folder of .npy files."""
     show_filled(tbrnet.import_features(path, store, segments=segments))

@@ -21,11 +21,11 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from tbrnet.extract.encoders import saved
-from tbrnet.extract.inference import Inference
+from tbrnet.extract.inference.engine import Inference
 from tbrnet.extract.video import clip
+from tbrnet.extract.weights import saved
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.devices import map_on_cores
+from tbrnet.features.runtime.devices import map_on_cores
 
 # Which files, their group, and the folds.
 SETS = {

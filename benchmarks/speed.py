@@ -11,12 +11,12 @@ from measure import measure, pick, seconds_a_video
 from synthetic import write_large_store
 
 import tbrnet
-from tbrnet.extract.encoders import catalog
-from tbrnet.extract.inference import Inference, as_input
+from tbrnet.extract.inference.engine import Inference, as_input
 from tbrnet.extract.video.clip import Crop
 from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.weights import catalog
 from tbrnet.features.dataset.listing import list_videos
-from tbrnet.features.devices import pick_device
+from tbrnet.features.runtime.devices import pick_device
 
 DEVICE = pick_device("auto")
 
@@ -58,7 +58,7 @@ def extraction(videos, cases, count):
 @click.argument("videos")
 def stinp(videos):
     """STINP's fast path against its own eager form. Every T and gate is in use."""
-    from tbrnet.extract.encoders.base import seed_weights
+    from tbrnet.extract.models.base import seed_weights
 
     encoder = catalog.untrained("stinp-1", tbrnet.Variant()).eval()
     seed_weights(encoder, 0)

@@ -76,11 +76,12 @@ def write_store(path, features, labels, groups=None, shape=None):
     """Fill a store directly. `features` gives a (segment, width) array for each label."""
     from tbrnet.features.dataset.video import Video
     from tbrnet.features.store.header import Header
+    from tbrnet.features.store.spec import FeatureSpec
     from tbrnet.features.store.writer import Writer
 
     segments, width = shape or features.shape[1:]
     halves = [("appearance_x", width // 2), ("motion_x", width - width // 2)]
-    recipe = {"encoder": "synthetic", "name": Path(path).name}
+    spec = FeatureSpec(encoder="synthetic", imported=Path(path).name)
     videos = [
         Video(
             name=f"{label}/{i:06}",
@@ -91,7 +92,7 @@ def write_store(path, features, labels, groups=None, shape=None):
         for i, label in enumerate(labels)
     ]
     with Writer.open(path) as writer:
-        writer.set_header(Header(recipe=recipe, segments=segments, feature=halves))
+        writer.set_header(Header(spec=spec, segments=segments, feature=halves))
         writer.update(videos)
         stream = iter(features)
         for rows in writer.blocks("features", np.arange(len(videos))):

@@ -1,4 +1,4 @@
-"""The work that all decoders of one split share: the probe, and the narrowed features."""
+"""The work that all decoders of one split share: the probe, and the projected features."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbrnet.decode import narrowing, probe
-from tbrnet.decode.inputs import Inputs, Selection
-from tbrnet.decode.narrowing import Narrowing
-from tbrnet.decode.probe import Probe, Table
-from tbrnet.features.dataset.folds import Indices
-from tbrnet.features.dataset.mirroring import can_mirror
-from tbrnet.features.dataset.plan import Plan, Split
-from tbrnet.features.progress import progress
-from tbrnet.features.runs.run import Arrays, Cell
+from tbrnet.decode.data.inputs import Inputs, Selection
+from tbrnet.decode.data.projection import SAMPLE_VALUES, SAMPLE_VIDEOS, Projection, fit_projection
+from tbrnet.decode.data.table import Table
+from tbrnet.decode.models import probe
+from tbrnet.decode.models.probe import Probe
+from tbrnet.features.protocol.folds import Indices
+from tbrnet.features.protocol.labels import can_mirror
+from tbrnet.features.protocol.plan import Plan, Split
+from tbrnet.features.runs.run import Arrays, Trial
+from tbrnet.features.runtime.progress import progress
 
 LOWERED = 0.3  # the weight tried for each layer, against 1
 FEWEST_GROUPS = 5  # to validate that on: one person's videos favour a stream by chance
@@ -32,8 +33,8 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Narrowed:
-    narrowing: Narrowing
+class ProjectedSplit:
+    projection: Projection
     train: Examples
     held_out: Examples  # the validation videos, unless they are trained on
     test: Tensor  # (video, segment, width)
@@ -83,8 +84,9 @@ class Preparation:
         (best, penalty), balance = self.tuned, [1.0] * len(self.widths)
         train, val = self.tables
         groups = np.unique(self.plan.units[self.split.val], return_inverse=True)[1]
-        can_tell = len(balance) > 1 and len(set(groups)) >= FEWEST_GROUPS
-        for index in range(len(balance)) if can_tell else ():
+        if len(balance) == 1 or len(set(groups)) < FEWEST_GROUPS:
+            return best, balance
+        for index in range(len(balance)):
             trial = [LOWERED if i == index else weight for i, weight in enumerate(balance)]
             fitted = probe.fit([train], self.classes, self.widths, penalty, trial, best, 15)
             gains = np.bincount(groups, (best.losses(val) - fitted.losses(val)).numpy())
@@ -99,7 +101,7 @@ class Preparation:
             self.retrained[key] = probe.fit(self.tables, *settings, start)
         return self.retrained[key]
 
-    def probe_cell(self, retrain: bool) -> tuple[Cell, Arrays]:
+    def probe_trial(self, retrain: bool) -> tuple[Trial, Arrays]:
         fitted, penalty = self.tuned
         val = self.tables[1]
         top1, loss = fitted.validate(val) if len(val.labels) else (None, None)
@@ -107,34 +109,36 @@ class Preparation:
         fitted = self._with_val(fitted, [1.0] * len(self.widths)) if retrain else fitted
         logits = [fitted(x.mean(dim=1)) for x in self._blocks(self.split.test, "probe")]
         scores = torch.cat([torch.empty(0, self.classes), *logits]).softmax(dim=1).numpy()
-        cell = Cell(
+        trial = Trial(
             scores=scores,
             val_scores=validated.softmax(dim=1).numpy(),
             val_top1=top1,
             val_loss=loss,
             chosen={"penalty": penalty},
         )
-        return cell, {name: tensor.numpy() for name, tensor in vars(fitted).items()}
+        return trial, {name: tensor.numpy() for name, tensor in vars(fitted).items()}
 
-    def narrowed(
+    def projected(
         self,
         width: int,
         views: Sequence[int],
         *,
         with_val: bool,
         with_test: bool,
-        given: Narrowing | None = None,
-    ) -> Narrowed:
+        given: Projection | None = None,
+    ) -> ProjectedSplit:
         """`with_val` moves the validation videos into the training part."""
         train, val = self.split.train, self.split.val
         if with_val:
             train, val = np.concatenate([train, val]), val[:0]
-        fitted = given or Narrowing(torch.zeros(0), None)
+        fitted = given or Projection(torch.zeros(0), None)
         if width and given is None:
             guide, balance = self.balanced
             guide = self._with_val(guide, balance) if with_val else guide
-            fitted = narrowing.fit(self._sample(train), guide, self.widths, balance, width)
-        return Narrowed(
+            fitted = fit_projection(
+                self._sample(train), guide.centre, guide.weights, self.widths, balance, width
+            )
+        return ProjectedSplit(
             fitted,
             Examples(self._project(fitted, train, views), self._labels(train)),
             Examples(self._project(fitted, val), self._labels(val)),
@@ -144,8 +148,8 @@ class Preparation:
     def _sample(self, videos: Indices) -> Tensor:
         """Return a few segments each of many videos."""
         random, segments = np.random.default_rng(0), self.selection.segments
-        rows = max(1, narrowing.SAMPLE_VALUES // sum(self.widths))
-        videos = np.sort(random.permutation(videos)[: min(narrowing.SAMPLE_VIDEOS, rows)])
+        rows = max(1, SAMPLE_VALUES // sum(self.widths))
+        videos = np.sort(random.permutation(videos)[: min(SAMPLE_VIDEOS, rows)])
         each = min(segments, rows // len(videos))
         sample, done = torch.empty(len(videos), each, sum(self.widths)), 0
         for x in self._blocks(videos, "components"):
@@ -154,12 +158,15 @@ class Preparation:
             done += len(x)
         return sample.flatten(0, 1)
 
-    def _project(self, fitted: Narrowing, videos: Indices, views: Sequence[int] = ()) -> Tensor:
+    def _project(self, fitted: Projection, videos: Indices, views: Sequence[int] = ()) -> Tensor:
         width = sum(self.widths) if fitted.matrix is None else fitted.matrix.shape[1]
         out = torch.empty(len(videos), 1 + len(views), self.selection.segments, width)
-        for target, own in [(out[:, 0], list[int]())] + [(out[:, 1:], list(views))] * bool(views):
+        targets = [(out[:, 0], list[int]())]
+        if views:
+            targets.append((out[:, 1:], list(views)))
+        for target, own in targets:
             done = 0
-            for x in self._blocks(videos, "narrowing", own):
+            for x in self._blocks(videos, "projection", own):
                 target[done : done + len(x)] = fitted(x)
                 done += len(x)
         mirrored = self.inputs.mirrored_views(self.selection)

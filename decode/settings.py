@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from tbrnet.features.options import Settings, option
-from tbrnet.features.settings import device_option, scheduler_option
+from tbrnet.features.runtime.options import Settings, device_option, option, scheduler_option
 
 DEFAULT_DECODER = "bilstm-attention-shortcut"
 TABLE_4 = (
@@ -16,15 +15,45 @@ TABLE_4 = (
     "bilstm",
     "bilstm-attention",
 )
-DECODERS = (*TABLE_4, f"{DEFAULT_DECODER}-unbounded", "linear")
 SMALL_SET = 2000  # training videos
+
+#: What each preset decides, where the user does not.
+DEFAULT_PRESET: dict[str, Any] = {
+    "epochs": 30,
+    "patience": 10,
+    "hidden": 128,
+    "width": 256,
+    "dropout": 0.5,
+    "learning_rate": 2e-3,
+    "batch_size": 64,
+    "retrain": False,
+    "add_probe": True,
+}
+FOR_SMALL_SETS = {"batch_size": 32, "retrain": True}
+FOR_THE_MEAN = {"learning_rate": 1e-2, "dropout": 0.0}  # the LSTMs' recipe would underfit it
+PRESET_CHANGES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "tiny": {"epochs": 15, "hidden": 16, "width": 32, "learning_rate": 1e-2, "dropout": 0.1},
+    "paper": {
+        "epochs": 100,
+        "width": 0,
+        "learning_rate": 0.01,
+        "batch_size": 32,
+        "retrain": False,
+        "add_probe": False,
+    },
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderTraining(Settings):
     """One decoder, and how it is trained. None leaves the preset's value."""
 
-    decoder: str = option(DEFAULT_DECODER, f"One of {', '.join(DECODERS)}.", metavar="NAME")
+    title = "The decoder"
+
+    decoder: str = option(
+        DEFAULT_DECODER, f"Such as {', '.join(TABLE_4)} or linear.", metavar="NAME"
+    )
     preset: str = option("default", "The recipe.", choices=("default", "paper", "tiny"))
     epochs: int | None = option(None, "At most this many epochs.", within=(1, 100_000))
     patience: int | None = option(
@@ -55,26 +84,25 @@ class DecoderTraining(Settings):
 
     def resolved(self, training_videos: int, feature_width: int, is_final: bool) -> Self:
         """Fill in what the preset decides."""
-        is_small = training_videos <= SMALL_SET
-        preset: dict[str, Any] = {"epochs": 30, "patience": 10, "hidden": 128, "width": 256}
-        preset |= {"dropout": 0.5}
-        preset |= {"learning_rate": 2e-3, "batch_size": 32 if is_small else 64, "retrain": is_small}
-        preset |= {"add_probe": self.preset != "paper"}
-        if self.decoder == "mean":  # one linear layer, which the LSTMs' recipe would underfit
-            preset |= {"learning_rate": 1e-2, "dropout": 0.0}
-        if self.preset == "tiny":
-            preset |= {"epochs": 15, "hidden": 16, "width": 32, "learning_rate": 1e-2}
-            preset |= {"dropout": 0.1}
-        elif self.preset == "paper":
-            preset |= {"epochs": 100, "hidden": max(1, feature_width // 2), "width": 0}
-            preset |= {"learning_rate": 0.01, "batch_size": 32, "retrain": False}
-        preset |= self.given() | ({"retrain": True} if is_final else {})
-        return replace(self, **preset)
+        values = dict(DEFAULT_PRESET)
+        if training_videos <= SMALL_SET:
+            values |= FOR_SMALL_SETS
+        if self.decoder == "mean":
+            values |= FOR_THE_MEAN
+        values |= PRESET_CHANGES[self.preset]
+        if self.preset == "paper":
+            values["hidden"] = max(1, feature_width // 2)
+        values |= self.given()
+        if is_final:
+            values["retrain"] = True
+        return replace(self, **values)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Running(Settings):
     """How often, and where, decoders train."""
+
+    title = "Hardware"
 
     seeds: int = option(3, "Train each decoder with this many seeds.", within=(1, 1000))
     device: str = device_option()

@@ -8,14 +8,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from tbrnet.decode.decoders import Factory
-from tbrnet.decode.settings import DECODERS, TABLE_4, DecoderTraining, Running
-from tbrnet.decode.workbench import fill, tasks_for
-from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import local_path
+from tbrnet.decode.experiment import run_experiment, tasks_for
+from tbrnet.decode.models.catalog import Factory, decoder_names
+from tbrnet.decode.settings import TABLE_4, DecoderTraining, Running
+from tbrnet.features.dataset.tables import read_lines
+from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runs.run import BLEND, PROBE, SELECTED, Run
-from tbrnet.features.settings import Protocol
-from tbrnet.features.tables import read_lines
+from tbrnet.features.runtime.errors import OptionError, UserError
+from tbrnet.features.runtime.files import local_path
 
 MAX_ROWS = 10_000
 FEATURE_SETTINGS = ("stores", "layers", "pool_segments", "retrain")  # all that the probe feels
@@ -34,9 +34,30 @@ def train_decoder(
     modules: Mapping[str, Factory] | None = None,
     overwrite: bool = False,
 ) -> Run:
-    """Train and score one decoder on each split, with the probe. Several stores are joined."""
+    """Train and score a decoder on each split, with the probe. A repeated call resumes.
+
+    Args:
+        store: A store's folder or `s3://` address. Several are joined, video by video.
+        run: The folder for the results.
+        training: The decoder, and how it is trained.
+        protocol: The labels, groups and splits.
+        running: How many seeds, and where they train.
+        modules: Your own decoders, by the name that `training.decoder` gives. Each is a class, or
+            a function, of (width, classes).
+        overwrite: Replace results that were made with other videos or settings.
+
+    Returns:
+        The finished run.
+
+    Example:
+        >>> protocol = tbrnet.Protocol(group_by=r"person\\d+")
+        >>> run = tbrnet.train_decoder("features.zarr", "run", protocol=protocol)
+        >>> print(tbrnet.report(run))
+    """
     tasks = tasks_for(_listed(store), protocol)
-    return fill(local_path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite)
+    return run_experiment(
+        local_path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite
+    )
 
 
 def ablate(
@@ -50,10 +71,24 @@ def ablate(
     modules: Mapping[str, Factory] | None = None,
     overwrite: bool = False,
 ) -> Run:
-    """Train every combination of `sweep`, which gives values by setting.
+    """Compare decoders and settings on the same splits. A repeated call resumes.
 
-    Where nothing varies this is the paper's Table 4. Several stores are compared, and joined.
-    Each of `modules` joins the table under its name.
+    Args:
+        store: A store's folder or `s3://` address. Several are compared, and joined.
+        run: The folder for the results.
+        sweep: Values by the name of a field of `DecoderTraining`. Every combination is a row.
+            Where nothing varies, the rows are the paper's Table 4.
+        training: The settings that the sweep leaves alone.
+        protocol: The labels, groups and splits.
+        running: How many seeds, and where they train.
+        modules: Your own decoders, each of which joins the table under its name.
+        overwrite: Replace results that were made with other videos or settings.
+
+    Returns:
+        The finished run.
+
+    Example:
+        >>> run = tbrnet.ablate("features.zarr", "sizes", sweep={"hidden": [64, 128]})
     """
     stores, modules = _listed(store), _own(modules)
     axes = dict(sweep or {})
@@ -64,7 +99,9 @@ def ablate(
     decoders = _values(axes.pop("decoder", [training.decoder] if varies else TABLE_4))
     axes = {"decoder": [*decoders, *modules]} | axes
     rows = rows_of(training, axes)
-    return fill(local_path(run), tasks_for(stores, protocol), rows, running, modules, overwrite)
+    return run_experiment(
+        local_path(run), tasks_for(stores, protocol), rows, running, modules, overwrite
+    )
 
 
 def _listed(store: Stores) -> list[str | Path]:
@@ -73,7 +110,7 @@ def _listed(store: Stores) -> list[str | Path]:
 
 def _own(modules: Mapping[str, Factory] | None) -> Mapping[str, Factory]:
     for name, factory in (modules or {}).items():
-        if name in (*DECODERS, SELECTED) or name.endswith(BLEND):
+        if name in (*decoder_names(), SELECTED) or name.endswith(BLEND):
             raise OptionError(f"{name} is the name of a row of tbrnet's. Give yours another.")
         if hasattr(factory, "forward") and not isinstance(factory, type):
             raise OptionError(
@@ -87,7 +124,17 @@ def _values(given: Any) -> list[Any]:
 
 
 def read_sweep(path: str | Path) -> dict[str, Any]:
-    """Read a TOML file of values by setting."""
+    """Read a sweep from a file.
+
+    Args:
+        path: A TOML file of lines such as `hidden = [64, 128]`.
+
+    Returns:
+        Values by setting, as `ablate` takes them.
+
+    Example:
+        >>> tbrnet.ablate("features.zarr", "swept", sweep=tbrnet.read_sweep("sweep.toml"))
+    """
     try:
         return tomllib.loads("".join(read_lines(Path(path))))
     except tomllib.TOMLDecodeError as error:

@@ -1,4 +1,4 @@
-"""Training one decoder on narrowed features."""
+"""Training one decoder on projected features."""
 
 import copy
 import math
@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from tbrnet.decode.decoders import Decoder, Factory, build
-from tbrnet.decode.preparation import Narrowed
-from tbrnet.decode.probe import quality
+from tbrnet.decode.models.catalog import Factory, build
+from tbrnet.decode.models.lstm import Decoder
+from tbrnet.decode.models.probe import quality
+from tbrnet.decode.preparation import ProjectedSplit
 from tbrnet.decode.settings import SMALL_SET, DecoderTraining
-from tbrnet.features.errors import UserError
-from tbrnet.features.progress import progress
-from tbrnet.features.runs.run import Arrays, Cell
-from tbrnet.features.schedule import History, cosine_factor, paper_factor
+from tbrnet.features.runs.run import Arrays, Trial
+from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.progress import progress
+from tbrnet.features.runtime.schedule import History, cosine_factor, paper_factor
 
 LABEL_SMOOTHING = 0.1
 WEIGHT_DECAY = 0.05
@@ -28,7 +29,7 @@ _seeding = threading.RLock()  # of the one global random stream
 
 @dataclass(frozen=True)
 class Job:
-    """One cell. `settings` are resolved."""
+    """One trial. `settings` are resolved."""
 
     settings: DecoderTraining
     seed: int
@@ -37,7 +38,9 @@ class Job:
     factory: Factory | None = None
 
 
-def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell, Arrays]:
+def train_trial(
+    job: Job, first: ProjectedSplit, second: ProjectedSplit | None
+) -> tuple[Trial, Arrays]:
     """Train and validate on `first`. Then, if given, train as long on `second`, and keep that."""
     is_users = job.factory is not None  # it may draw from the global stream all through training
     with _seeding if is_users else nullcontext(), torch.random.fork_rng([], enabled=is_users):
@@ -47,18 +50,18 @@ def train_cell(job: Job, first: Narrowed, second: Narrowed | None) -> tuple[Cell
             as_long = replace(job, settings=replace(job.settings, epochs=history.epochs))
             network, _ = fit(as_long, second)
     logits, attention = evaluate(network, (second or first).test, job.classes, job.device)
-    cell = Cell.after_epochs(
+    trial = Trial.after_epochs(
         history.best_epochs,
         history.curves,
         logits.softmax(dim=1).numpy(),
         None if attention is None else attention.numpy(),
     )
     epochs = history.best_epochs if second is None else history.epochs
-    cell = replace(cell, val_scores=validated.softmax(dim=1).numpy(), chosen={"epochs": epochs})
-    return cell, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
+    trial = replace(trial, val_scores=validated.softmax(dim=1).numpy(), chosen={"epochs": epochs})
+    return trial, {name: x.cpu().numpy() for name, x in network.state_dict().items()}
 
 
-def fit(job: Job, data: Narrowed) -> tuple[nn.Module, History]:
+def fit(job: Job, data: ProjectedSplit) -> tuple[nn.Module, History]:
     train, val = data.train, data.held_out
     settings, count = job.settings, len(train.labels)
     assert settings.epochs and settings.batch_size and settings.learning_rate
@@ -76,7 +79,7 @@ def fit(job: Job, data: Narrowed) -> tuple[nn.Module, History]:
     random, history, best = torch.Generator().manual_seed(job.seed), History(), None
     batches = math.ceil(count / settings.batch_size)
     epochs, schedule = range(settings.epochs), paper_factor if is_paper else cosine_factor
-    for epoch in progress(epochs, settings.decoder) if count > SMALL_SET else epochs:
+    for epoch in progress(epochs, settings.decoder, is_shown=count > SMALL_SET):
         network.train()
         total = torch.zeros((), device=job.device)
         order = torch.randperm(count, generator=random).tensor_split(batches)
@@ -134,9 +137,10 @@ def evaluate(
     """Return logits and any attention for (video, segment, width)."""
     network.eval()
     logits, attention = [torch.empty(0, classes)], []
-    for x in features.split(EVALUATION_BATCH) if len(features) else ():
-        x = x.to(device)
+    for start in range(0, len(features), EVALUATION_BATCH):
+        x = features[start : start + EVALUATION_BATCH].to(device)
         out, weights = network.explain(x) if isinstance(network, Decoder) else (network(x), None)
         logits.append(out.cpu())
-        attention += [] if weights is None else [weights.cpu()]
+        if weights is not None:
+            attention.append(weights.cpu())
     return torch.cat(logits), torch.cat(attention) if attention else None

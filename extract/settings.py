@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tbrnet.features.errors import OptionError
-from tbrnet.features.options import Settings, option
-from tbrnet.features.settings import device_option, scheduler_option
+from tbrnet.features.runtime.errors import OptionError
+from tbrnet.features.runtime.options import Settings, device_option, option, scheduler_option
 
 DEFAULT_ENCODER = "res-c3d"
 ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
@@ -28,18 +27,27 @@ CONNECTIONS = (
 MAX_SEGMENTS = 256
 # Views after the centre crop, as (x, y, mirrored). A mirror turns "left" into "right", so only
 # --mirror gives these.
-MIRRORED_VIEWS = [(0.5, 0.5, True)] + [
-    (x, y, flip != turn)
-    for turn in (False, True)
-    for x, y, flip in ((0.0, 0.0, False), (1.0, 1.0, True), (1.0, 0.0, False), (0.0, 1.0, True))
+MIRRORED_VIEWS = [
+    (0.5, 0.5, True),
+    (0.0, 0.0, False),
+    (1.0, 1.0, True),
+    (1.0, 0.0, False),
+    (0.0, 1.0, True),
+    (0.0, 0.0, True),
+    (1.0, 1.0, False),
+    (1.0, 0.0, True),
+    (0.0, 1.0, False),
 ]
 VIEWS = [
-    (x, y, False)
-    for x, y in (
-        *((0.0, 0.0), (1.0, 1.0), (1.0, 0.0), (0.0, 1.0)),
-        *((0.0, 0.5), (1.0, 0.5), (0.5, 0.0), (0.5, 1.0)),
-        (0.25, 0.25),
-    )
+    (0.0, 0.0, False),
+    (1.0, 1.0, False),
+    (1.0, 0.0, False),
+    (0.0, 1.0, False),
+    (0.0, 0.5, False),
+    (1.0, 0.5, False),
+    (0.5, 0.0, False),
+    (0.5, 1.0, False),
+    (0.25, 0.25, False),
 ]
 
 
@@ -60,6 +68,8 @@ def parse_region(region: str | None) -> tuple[float, float, float, float]:
 class Variant(Settings):
     """Which form of a named encoder. None leaves the encoder's own default."""
 
+    title = "The encoder's form"
+
     streams: str | None = option(
         None, "Use both streams, or one alone.", choices=("both", "appearance", "motion")
     )
@@ -76,6 +86,8 @@ class Variant(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Reading(Settings):
     """How videos are sampled. None leaves the store's value, or else the encoder's."""
+
+    title = "Reading videos"
 
     segments: int | None = option(None, "Segments for each video.", within=(1, MAX_SEGMENTS))
     flow: str | None = option(None, "Where optical flow comes from.", choices=FLOWS)
@@ -106,6 +118,8 @@ class Reading(Settings):
 class Hardware(Settings):
     """Where the work runs. None of it changes a feature."""
 
+    title = "Hardware"
+
     device: str = device_option()
     workers: int | None = option(None, "Processes that read videos.", within=(1, 1024))
 
@@ -113,6 +127,8 @@ class Hardware(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Extraction(Settings):
     """What a store holds. None leaves the store's value."""
+
+    title = "The store"
 
     precision: str | None = option(None, "A new store gets float32.", choices=PRECISIONS)
     views: int | None = option(None, "Also store this many shifted crops.", within=(0, len(VIEWS)))
@@ -127,10 +143,17 @@ class Extraction(Settings):
         if self.refit and self.keep_fit:
             raise OptionError("Give --refit or --keep-fit, not both.")
 
+    def stored(self) -> dict[str, Any]:
+        """Return those of the given settings that every store's spec has."""
+        names = ("precision", "views", "all_layers")
+        return {name: value for name, value in self.given().items() if name in names}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderTraining(Settings):
     """How an encoder is trained. None leaves the preset's value."""
+
+    title = "Training the encoder"
 
     preset: str = option("default", "The recipe.", choices=("default", "paper", "tiny"))
     init: str | Path | None = option(

@@ -9,17 +9,19 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from tbrnet.extract.encoders import catalog
-from tbrnet.extract.inference import Inference
+from tbrnet.extract.inference.engine import Inference
 from tbrnet.extract.settings import Reading, Variant
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.readers import Readers
-from tbrnet.extract.video.sampling import Sampling
-from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
-from tbrnet.features.dataset.repeats import Appearance
+from tbrnet.extract.weights import catalog
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.outputs import digest, replacing
-from tbrnet.features.progress import progress
+from tbrnet.features.protocol.plan import Plan
+from tbrnet.features.protocol.planning import Planner
+from tbrnet.features.protocol.repeats import Appearance
+from tbrnet.features.protocol.signatures import PERCEPTUAL_HEIGHT, PERCEPTUAL_WIDTH
+from tbrnet.features.runtime.files import digest, replacing
+from tbrnet.features.runtime.progress import progress
+from tbrnet.features.store.spec import Sampling
 from tbrnet.features.store.writer import Extracted
 
 CHEAP_ENCODER, CHEAP_SEGMENTS = "tiny", 4
@@ -43,8 +45,18 @@ def sign(
     return [replace(video, signature=signatures.get(video.identity, "")) for video in videos]
 
 
-def cheap_appearance(
-    videos: Sequence[Video], *, reading: Reading, readers: Readers, cache: Path
+def surveyed_plan(
+    planner: Planner, reading: Reading, readers: Readers, cache: Path, *, first_only: bool = False
+) -> Plan:
+    """Finish a plan before there are any features, with a cheap encoder's in their place."""
+    appearance = None
+    if planner.compared:
+        appearance = _cheap_appearance(planner.compared, reading, readers, cache)
+    return planner.plan(appearance, first_only=first_only)
+
+
+def _cheap_appearance(
+    videos: Sequence[Video], reading: Reading, readers: Readers, cache: Path
 ) -> Appearance:
     """Encode videos with a small untrained encoder, once. One that can't be read is blank."""
     encoder = catalog.build(CHEAP_ENCODER, Variant())
@@ -57,12 +69,12 @@ def cheap_appearance(
 
     inference = Inference(encoder, sampling)
     features = np.zeros((len(videos), sum(width for _, width in inference.feature)), np.float32)
-    looks = np.zeros((len(videos), LOOK_WIDTH * LOOK_HEIGHT), np.uint8)
+    signatures = np.zeros((len(videos), PERCEPTUAL_WIDTH * PERCEPTUAL_HEIGHT), np.uint8)
     results = inference.map(readers.map(videos, sampling))
     for index, result in enumerate(progress(results, "Looking for repeats", len(videos))):
         if isinstance(result, Extracted):
             features[index] = result.arrays["features"].mean(axis=0, dtype=np.float32)
-            looks[index] = result.look
+            signatures[index] = result.perceptual_signature
     with suppress(OSError), replacing(path) as partial:  # a full disk only costs time
-        partial.write_bytes(save({"features": features, "looks": looks}))
-    return Appearance(features, looks)
+        partial.write_bytes(save({"features": features, "looks": signatures}))
+    return Appearance(features, signatures)

@@ -7,22 +7,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
-
-from tbrnet.features.dataset.identity import stream_hash
-from tbrnet.features.dataset.leaks import Exposure
-from tbrnet.features.errors import UserError
-from tbrnet.features.outputs import read_manifest
-from tbrnet.features.runs.run import CELLS, Manifest, Run, read_arrays
-from tbrnet.features.runs.writer import tables_of
-
-WEIGHTS = "weights.safetensors"
+from tbrnet.features.runs.run import TRIALS_FOLDER, Manifest, Run, read_arrays
+from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.store.encoder_folder import (
+    ENCODER_FOLDER,
+    WEIGHTS,
+    EncoderManifest,
+    has_whole_weights,
+)
 
 
 def inspect(path: str | Path, *, verify: bool = False) -> dict[str, Any]:
-    """Describe `path`. With `verify`, read all of it, and list what is `damaged`.
+    """Say what a store, an encoder or a run holds, and what made it.
 
-    What is damaged in a store is marked, so that the next extraction redoes it.
+    Args:
+        path: Its folder, or a store's `s3://` address.
+        verify: Read all of it. What is damaged in a store is marked, so that the next extraction
+            redoes it.
+
+    Returns:
+        Facts by name, fit for JSON. `kind` says which of the three it is. With `verify`,
+        `damaged` lists what is not whole.
+
+    Example:
+        >>> facts = tbrnet.inspect("features.zarr", verify=True)
+        >>> facts["videos"], facts["damaged"]
     """
     folder = Path(path)
     if (folder / "encoder.json").exists():
@@ -42,25 +51,23 @@ def _store(path: str | Path, verify: bool) -> dict[str, Any]:
     from tbrnet.features.store import verify as verification  # Zarr is slow to import
     from tbrnet.features.store.generations import generations
     from tbrnet.features.store.store import Store
-    from tbrnet.features.store.writer import ENCODER_FOLDER
 
     damaged = {"damaged": verification.verify(path)} if verify else {}
     store = Store(path)
-    place = store.place
+    location = store.location
     if verify and store.header.encoder_path == ENCODER_FOLDER:
-        encoders = [f"{home}/{ENCODER_FOLDER}" for home in (place.root, *generations(place))]
+        encoders = [f"{home}/{ENCODER_FOLDER}" for home in (location.root, *generations(location))]
         damaged["damaged"] += [
-            f"{folder.removeprefix(place.root + '/')}/{WEIGHTS}"
+            f"{folder.removeprefix(location.root + '/')}/{WEIGHTS}"
             for folder in encoders
-            if not _has_whole_weights(place.files, folder)
+            if not has_whole_weights(folder)
         ]
     header, present = store.header, [video for video in store.videos if video.present]
+    attributes = json.loads(location.files.cat_file(location / "zarr.json"))["attributes"]
     states = Counter(video.status for video in present)
     return {
         "kind": "store",
-        "format": json.loads(place.files.cat_file(place / "zarr.json"))["attributes"]["tbrnet"][
-            "format"
-        ],
+        "format": attributes["tbrnet"]["format"],
         "fingerprint": header.fingerprint,
         "videos": len(present),
         "done": states["done"],
@@ -72,41 +79,36 @@ def _store(path: str | Path, verify: bool) -> dict[str, Any]:
         "width": header.width,
         "dtype": header.dtype,
         "layers": dict(header.feature + header.extra),
-        "recipe": {name: x for name, x in header.recipe.items() if name != "calibration"},
-        "encoder_path": header.encoder_path and store.place.follow(header.encoder_path),
-        "trained": [exposure.summary() for exposure in header.exposures],
+        "recipe": {name: x for name, x in header.spec.to_json().items() if name != "calibration"},
+        "encoder_path": header.encoder_path and store.location.follow(header.encoder_path),
+        "trained": [training.summary() for training in header.provenance],
         "fitted_on_videos": len(header.fitted_on),
         "calibrated_on_videos": len(header.calibrated_on),
         "versions": {
             name: ", ".join(dict.fromkeys(each[name] for each in store.versions if name in each))
             for name in dict.fromkeys(name for each in store.versions for name in each)
         },
-        "earlier": generations(place),
+        "earlier": generations(location),
     } | damaged
 
 
 def _encoder(folder: Path, verify: bool) -> dict[str, Any]:
-    manifest = read_manifest(folder, "encoder")
-    shown = ("name", "weights", "config", "sampling", "training")
-    facts: dict[str, Any] = {"kind": "encoder", "format": _format_in(folder / "encoder.json")} | {
-        k: manifest[k] for k in shown
+    manifest = EncoderManifest.read(folder)
+    facts: dict[str, Any] = {
+        "kind": "encoder",
+        "format": _format_in(folder / "encoder.json"),
+        "name": manifest.name,
+        "weights": manifest.weights,
+        "config": manifest.config,
+        "sampling": manifest.sampling.to_json(),
+        "training": manifest.training,
+        "trained": [training.summary() for training in manifest.provenance],
     }
-    facts["trained"] = [Exposure(**exposure).summary() for exposure in manifest["exposures"]]
     if verify:
-        is_whole = _has_whole_weights(LocalFileSystem(), str(folder))
-        facts["damaged"] = [] if is_whole else [WEIGHTS]
-        if manifest["training"] or (folder / "run.json").exists():
+        facts["damaged"] = [] if has_whole_weights(str(folder)) else [WEIGHTS]
+        if manifest.training or (folder / "run.json").exists():
             facts["damaged"] += _damage_in_run(folder)
     return facts
-
-
-def _has_whole_weights(files: Any, folder: str) -> bool:
-    try:
-        expected = json.loads(files.cat_file(f"{folder}/encoder.json"))["file_hash"]
-        with files.open(f"{folder}/{WEIGHTS}", "rb") as file:
-            return bool(stream_hash(file) == expected)
-    except FileNotFoundError, ValueError, KeyError:
-        return False
 
 
 def _run(folder: Path, verify: bool) -> dict[str, Any]:
@@ -124,7 +126,7 @@ def _run(folder: Path, verify: bool) -> dict[str, Any]:
         },
         "decoders": {row.name: row.settings for row in manifest.rows},
         "selected": manifest.selected,
-        "sources": {source.name: source.recipe for source in first.sources},
+        "sources": {source.name: source.spec.to_json() for source in first.sources},
         "notes": manifest.notes,
         "failed": manifest.failed,
         "versions": manifest.versions,
@@ -140,13 +142,14 @@ def _damage_in_run(folder: Path) -> list[str]:
     except UserError as error:
         return [str(error)]
     readings: list[Callable[[], object]] = [run.thumbnails]
-    for row, split, seed in run.manifest.cells():
+    for row, split, seed in run.manifest.trials():
         readings += [
-            partial(run.cell, row, split, seed),
+            partial(run.trial, row, split, seed),
             partial(run.weights, row.key(split, seed)),
         ]
     readings += [
-        partial(read_arrays, path, "") for path in sorted(folder.glob(f"{CELLS}/[!.]*.safetensors"))
+        partial(read_arrays, path, "")
+        for path in sorted(folder.glob(f"{TRIALS_FOLDER}/[!.]*.safetensors"))
     ]
     damaged = []
     for read in readings:
@@ -155,6 +158,8 @@ def _damage_in_run(folder: Path) -> list[str]:
         except UserError as error:
             damaged.append(str(error))
     if not damaged and _format_in(folder / "run.json") > 1:  # format 1's tables have other rows
+        from tbrnet.features.runs.tables import tables_of  # pandas is slow to import
+
         for name, text in tables_of(run).items():
             if not (folder / name).exists() or (folder / name).read_bytes() != text.encode():
                 damaged.append(

@@ -8,7 +8,7 @@ import pytest
 from synthetic import write_video
 
 import tbrnet
-from tbrnet.features.outputs import FORMATS
+from tbrnet.features.runtime.files import FORMATS
 from tbrnet.features.store.store import Store
 
 KEPT = Path(__file__).with_name("formats")

@@ -1,3 +1,7 @@
+import ast
+import doctest
+import graphlib
+import inspect
 import re
 import subprocess
 import sys
@@ -6,29 +10,111 @@ from pathlib import Path
 
 import pytest
 
+import tbrnet
 from tbrnet.cli import main
 
 ROOT = Path(__file__).parents[1]
-FORBIDDEN = {"features": "extract|decode", "extract": "decode", "decode": "extract"}
+#: From the top down. A module imports only from its own entry and from those below it.
+LAYERS = [
+    "cli",
+    "pipeline",
+    "prediction",
+    "decode.report",
+    "decode.sweeps",
+    "decode.experiment",
+    "decode.trials",
+    "decode.training",
+    "decode.rows",
+    "decode.preparation",
+    "decode.models",
+    "decode.data",
+    "decode.settings",
+    "extract.training",
+    "extract.extraction",
+    "extract.compatibility",
+    "extract.rereading",
+    "extract.store_encoder",
+    "extract.survey",
+    "extract.weights",
+    "extract.inference",
+    "extract.models",
+    "extract.video",
+    "extract.versions",
+    "extract.settings",
+    "features.inspection",
+    "features.runs",
+    "features.store",
+    "features.protocol",
+    "features.dataset",
+    "features.runtime",
+]
+PACKAGES = ["decode", "extract", "features", "prediction"]
+SOURCES = [ROOT / "cli.py", ROOT / "pipeline.py"]
+SOURCES += [file for package in PACKAGES for file in sorted((ROOT / package).rglob("*.py"))]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_the_stages_meet_only_in_the_pipeline(package):
-    files = list((ROOT / package).rglob("*.py"))
-    assert files
-    for file in files:
-        pattern = rf"^\s*(from|import) (tbrnet\.({FORBIDDEN[package]}|pipeline|cli)\b|\.)"
-        pattern += r"|^\s*(import tbrnet$|from tbrnet import (?!__version__$))"
-        assert not re.search(pattern, file.read_text(), re.MULTILINE), file
+def module_of(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts)
 
 
-def test_every_package_is_installed():
+def imported_by(file):
+    """Return tbrnet's modules that `file` imports, inside functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    if file.name != "cli.py":  # the package's own names lead to every layer
+        assert "tbrnet" not in names or "tbrnet.__version__" in names, file
+    return {module for module in map(module_of, SOURCES) if f"tbrnet.{module}" in names}
+
+
+def layer_of(module):
+    layers = [n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")]
+    assert layers, f"Give {module} its place in LAYERS."
+    return layers[0]
+
+
+def test_imports_run_downwards_without_a_cycle():
+    graph = {module_of(file): imported_by(file) for file in SOURCES if file.stem != "__init__"}
+    assert "features.store.store" in graph["pipeline"]
+    for module, imported in graph.items():
+        for other in imported:
+            assert layer_of(other) >= layer_of(module), f"{module} imports {other}"
+            assert {module.split(".")[0], other.split(".")[0]} != {"decode", "extract"}, module
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+
+
+def test_every_folder_of_code_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [
-        p.parent.relative_to(ROOT) for top in FORBIDDEN for p in (ROOT / top).rglob("__init__.py")
-    ]
-    assert set(listed) == {"tbrnet", *(".".join(["tbrnet", *path.parts]) for path in found)}
+    assert sorted(path.parent.name for path in ROOT.glob("[!.]*/__init__.py")) == PACKAGES
+    folders = {file.parent.relative_to(ROOT) for file in SOURCES}
+    assert sorted(listed) == sorted(".".join(["tbrnet", *folder.parts]) for folder in folders)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in tbrnet.__all__ if inspect.isfunction(getattr(tbrnet, name))]
+)
+def test_a_public_call_documents_every_argument_and_has_a_true_example(name):
+    call = getattr(tbrnet, name)
+    arguments, _, rest = inspect.getdoc(call).partition("\nReturns:\n")
+    assert re.findall(r"(?m)^    (\w+): ", arguments) == list(inspect.signature(call).parameters)
+    code = "".join(example.source for example in doctest.DocTestParser().get_examples(rest))
+    assert f"tbrnet.{name}(" in code
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("tbrnet."):
+            signature = inspect.signature(getattr(tbrnet, node.func.attr))
+            signature.bind(*node.args, **{word.arg: word.value for word in node.keywords})
+
+
+def test_help_shows_the_main_options_first(cli):
+    first, rest = cli("run", "--help").stdout.split("Main options:\n")[1].split("\n\n", 1)
+    shown = re.findall(r"(?m)^  (--[a-z-]+)", first)
+    assert {"--encoder", "--group-by", "--splits"} <= set(shown) and len(shown) < 12
+    assert "The decoder:\n" in rest and "--hidden" in rest
 
 
 def test_help_loads_no_heavy_library(tmp_path):

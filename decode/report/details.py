@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tbrnet.features.errors import UserError
 from tbrnet.features.runs.run import BLEND, PROBE, Manifest, Row, Run
 from tbrnet.features.runs.scores import Mistake, confident_mistakes, examples
+from tbrnet.features.runtime.errors import UserError
 
 CONFUSED_PAIRS = 10
 MOST_CURVES = 30
@@ -52,15 +52,17 @@ def details_of(run: Run, name: str) -> Details:
     networks = [manifest.rows[0] if model.decoder == PROBE else model for model in models]
     for split, network in zip(manifest.splits, networks, strict=True):
         for seed in range(manifest.seeds):
-            answers = run.cell(row, split, seed).scores.argmax(axis=1).tolist()
+            answers = run.trial(row, split, seed).scores.argmax(axis=1).tolist()
             counts.update(zip(split.labels, answers, strict=True))
-            cell = run.cell(network, split, seed)
-            for key, curve in cell.curves.items():
+            trial = run.trial(network, split, seed)
+            for key, curve in trial.curves.items():
                 curves[key] = [*curves.get(key, []), curve][:MOST_CURVES]
-            if cell.attention is None:
+            if trial.attention is None:
                 continue
-            if not weights or weights[0].shape[1] == cell.attention.shape[1]:  # a sweep may vary it
-                weights.append(cell.attention)
+            if (
+                not weights or weights[0].shape[1] == trial.attention.shape[1]
+            ):  # a sweep may vary it
+                weights.append(trial.attention)
                 labels += split.labels
     confusion = {pair: count / manifest.seeds for pair, count in sorted(counts.items())}
     truths, guesses = np.zeros((2, len(names)))

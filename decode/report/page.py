@@ -16,21 +16,30 @@ from tbrnet.decode.report.table import (
     lines_of,
     run_names,
 )
-from tbrnet.features.errors import OptionError
-from tbrnet.features.outputs import MARK, local_path, refuse_others_file, write_text
 from tbrnet.features.runs.run import Run
 from tbrnet.features.runs.scores import commonest_class
-from tbrnet.features.settings import TEST_ENCODERS
+from tbrnet.features.runtime.errors import OptionError
+from tbrnet.features.runtime.files import MARK, local_path, refuse_others_file, write_text
+from tbrnet.features.store.spec import TEST_ENCODERS
 
 MOST_SPLITS_PRINTED = 12
 
 
 @dataclass(frozen=True)
 class Report:
+    """A report's main table. Printing it gives that table as text.
+
+    Attributes:
+        path: The HTML page.
+        lines: Each row's scores. The first is `selected`, the run's answer.
+        notes: What a reader needs to judge them.
+        failed: Why a video is in no score, by its name.
+    """
+
     path: Path
     lines: list[Line]
     notes: list[str]
-    failed: dict[str, str]  # the cause, by video
+    failed: dict[str, str]
 
     def __str__(self) -> str:
         return "\n".join([as_text(grid(self.lines)), *self.notes])
@@ -62,7 +71,19 @@ def notes_on(run: Run) -> list[str]:
 
 
 def summarise(runs: Sequence[Run], path: Path) -> Report:
-    """Return what `report` does, without writing anything."""
+    """Return what `report` does, without writing anything.
+
+    Args:
+        runs: One finished run, or several to lay side by side.
+        path: What the result gives as its page.
+
+    Returns:
+        The table and its notes.
+
+    Example:
+        >>> run = tbrnet.Run("out/run")
+        >>> print(tbrnet.summarise([run], run.folder))
+    """
     lines, first, notes = lines_of(runs), runs[0], []
     if len(splits := first.manifest.splits) <= MOST_SPLITS_PRINTED:
         notes.append(f"{lines[0].name}:")
@@ -78,7 +99,19 @@ def summarise(runs: Sequence[Run], path: Path) -> Report:
 
 
 def report(*runs: str | Path | Run, out: str | Path | None = None) -> Report:
-    """Write the page for one run, or for several side by side. It goes in the first by default."""
+    """Write one HTML page, with its main table beside it as Markdown and LaTeX.
+
+    Args:
+        runs: One finished run, or several to lay side by side, as folders or as `Run`s.
+        out: The page. By default it is `report.html` in the first run.
+
+    Returns:
+        The table, its notes and the page's path.
+
+    Example:
+        >>> summary = tbrnet.report("with-flow", "without-flow", out="both.html")
+        >>> summary.lines[0].top1
+    """
     if not runs:
         raise OptionError("Give a run to report on.")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]

@@ -1,6 +1,6 @@
 """The papers' top-1 figures in percent, as (UCF101, HMDB51), to show beside ours."""
 
-from typing import Any
+from tbrnet.features.store.spec import FeatureSpec
 
 TBRNET_TABLE_4 = {
     "mean": (92.0, 65.2),
@@ -30,11 +30,11 @@ STINP = {
 }
 
 
-def paper_figure(data_set: str, decoder: str, recipe: dict[str, Any]) -> float | None:
+def paper_figure(data_set: str, decoder: str, spec: FeatureSpec) -> float | None:
     """`data_set` is empty unless the run covers the whole of one under its official lists."""
     pair = TBRNET_TABLE_4.get(decoder)
-    if recipe.get("streams") == decoder:
-        pair = TBRNET_TABLE_1.get(("res-c3d" if recipe.get("shortcuts") else "c3d", decoder))
-    elif branches := STINP.get((recipe["encoder"], recipe.get("depths", ""))):
+    if spec.variant.get("streams") == decoder:
+        pair = TBRNET_TABLE_1.get(("res-c3d" if spec.variant.get("shortcuts") else "c3d", decoder))
+    elif branches := STINP.get((spec.encoder, spec.variant.get("depths", ""))):
         pair = dict(zip(("spatial", "temporal", "fused"), branches, strict=True)).get(decoder, pair)
     return pair[data_set == "HMDB51"] if pair and data_set else None

@@ -77,12 +77,12 @@ def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
     )
     if not splits[0].videos:
         return unscored
-    cells = [[score(run.cell(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
-    values = np.array([[(c.top1, c.top5) for c in own] for own in cells])
+    scores = [[score(run.trial(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
+    values = np.array([[(c.top1, c.top5) for c in own] for own in scores])
     top1, top5 = values.mean(axis=(0, 1)).tolist()
     own = outcomes(run, row)
     paired = baseline if baseline and baseline.videos == own.videos else None
-    paper = paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].recipe)
+    paper = paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].spec)
     return replace(
         unscored,
         top1=top1,

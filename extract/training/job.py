@@ -2,46 +2,45 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tbrnet.extract.encoders import saved
-from tbrnet.extract.encoders.catalog import variant_of
 from tbrnet.extract.settings import EncoderTraining, Hardware, Reading, Variant
-from tbrnet.extract.survey import cheap_appearance
+from tbrnet.extract.survey import surveyed_plan
 from tbrnet.extract.training import checkpoint, teacher
-from tbrnet.extract.training.cache import ClipCache, cache_folder
-from tbrnet.extract.training.checkpoint import Checkpoint
-from tbrnet.extract.training.folder import (
+from tbrnet.extract.training.checkpoint import (
+    Checkpoint,
     as_begun,
     holds_whole,
     recall,
     refuse_other_training,
     remember,
 )
-from tbrnet.extract.training.learner import Learner
+from tbrnet.extract.training.data import ClipCache, cache_folder
+from tbrnet.extract.training.distributed import DistributedContext, join_group
+from tbrnet.extract.training.learner import Learner, classifiers, held_out_scores, trial_of
 from tbrnet.extract.training.loop import Data, DivergedError, Trainer
 from tbrnet.extract.training.recipe import recipe_for
-from tbrnet.extract.training.scoring import cell_of, classifiers, held_out_scores
 from tbrnet.extract.training.start import NOTHING, Start, check_starts, start_from
 from tbrnet.extract.training.teacher import Targets
-from tbrnet.extract.training.team import Team, join
 from tbrnet.extract.video.readers import Readers
-from tbrnet.features.dataset.leaks import Exposure
+from tbrnet.extract.weights import saved
+from tbrnet.extract.weights.catalog import variant_of
 from tbrnet.features.dataset.listing import list_videos
-from tbrnet.features.dataset.plan import Plan, make_plan, unlabelled_plan
-from tbrnet.features.dataset.repeats import Survey
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import OptionError, UserError
-from tbrnet.features.outputs import digest, local_path
-from tbrnet.features.progress import log
+from tbrnet.features.protocol.leaks import TrainingProvenance
+from tbrnet.features.protocol.plan import Plan
+from tbrnet.features.protocol.planning import Planner, unlabelled_plan
+from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
 from tbrnet.features.runs.writer import RunWriter, check_destination
-from tbrnet.features.settings import Protocol
+from tbrnet.features.runtime.errors import OptionError, UserError
+from tbrnet.features.runtime.files import digest, local_path
+from tbrnet.features.runtime.progress import log
+from tbrnet.features.store.spec import FeatureSpec
 
 
 def train_encoder(
@@ -56,38 +55,54 @@ def train_encoder(
     hardware: Hardware = Hardware(),
     overwrite: bool = False,
 ) -> Run:
-    """Train an encoder on one split: the first, unless `protocol` names another.
+    """Train an encoder on one split, and score its own classifiers. A repeated call resumes.
 
-    `folder` becomes an encoder that `extract_features` takes, and a run. A repeated call resumes.
+    Args:
+        videos: A folder of videos, or a list of them.
+        folder: It becomes an encoder that `extract_features` takes, and a run.
+        encoder: "res-c3d", the default, or "c3d", "tiny", "stinp-1" or "stinp-2".
+        variant: Which form of it.
+        reading: How videos are sampled and framed. The encoder keeps this.
+        training: The recipe, the start and any teacher.
+        protocol: The labels, groups and splits. The first split is used, unless it names another.
+        hardware: Where the work runs.
+        overwrite: Replace an encoder that was trained on other videos or settings.
+
+    Returns:
+        The run, with a row for each of the encoder's classifiers.
+
+    Example:
+        >>> tbrnet.train_encoder("videos", "encoder", training=tbrnet.EncoderTraining(epochs=4))
+        >>> tbrnet.extract_features("videos", "features.zarr", encoder="encoder")
     """
     folder = local_path(folder)
     check_starts(folder, training)
     with ExitStack() as stack:
-        team = stack.enter_context(join(hardware.device))
-        team.share(lambda: check_destination(folder))
-        readers = stack.enter_context(Readers.feeding(team.device, hardware.workers))
+        context = stack.enter_context(join_group(hardware.device))
+        context.broadcast(lambda: check_destination(folder))
+        readers = stack.enter_context(Readers.feeding(context.device, hardware.workers))
         listed = list_videos(videos)
         if not overwrite:
-            training, reading = team.share(lambda: as_begun(folder, training, reading))
+            training, reading = context.broadcast(lambda: as_begun(folder, training, reading))
         start = start_from(encoder, variant, reading, training)
-        job = _Job(folder, start, training, protocol, team, readers)
-        known, plan = team.share(lambda: job.prepare(listed, reading, overwrite))
+        job = _Job(folder, start, training, protocol, context, readers)
+        known, plan = context.broadcast(lambda: job.prepare(listed, reading, overwrite))
 
         names, split = classifiers(start.network, plan), job.described(plan)
         rows = [Row(name=name, decoder=name, settings=job.settings) for name in names]
         writer = None
-        if team.leads:
+        if context.is_main:
             manifest = Manifest.of([plan], [split], rows, seeds=1)
             writer = stack.enter_context(RunWriter.open(folder, manifest, overwrite))
             remember(folder, known)
-        if team.share(lambda: job.needs_training(plan, writer, overwrite)):
+        if context.broadcast(lambda: job.needs_training(plan, writer, overwrite)):
             trainer = job.train(plan, job.targets(plan, reading, hardware))
             if writer:
-                scores = held_out_scores(trainer.learner, plan, readers, team.device)
+                scores = held_out_scores(trainer.learner, plan, readers, context.device)
                 for row in rows:
-                    cell = cell_of(row.name, scores, plan, trainer.state.history)
-                    writer.put(row.key(split, 0), cell, {})
-        return team.share(lambda: _finish(writer))
+                    trial = trial_of(row.name, scores, plan, trainer.state.history)
+                    writer.put(row.key(split, 0), trial, {})
+        return context.broadcast(lambda: _finish(writer))
 
 
 class _Job:
@@ -99,24 +114,29 @@ class _Job:
         start: Start,
         training: EncoderTraining,
         protocol: Protocol,
-        team: Team,
+        context: DistributedContext,
         readers: Readers,
     ) -> None:
         self.folder, self.start, self.training, self.protocol = folder, start, training, protocol
-        self.team, self.readers, network = team, readers, start.network
+        self.context, self.readers, network = context, readers, start.network
         is_pretrained = start.origin != NOTHING
-        self.recipe = recipe_for(training, network.architecture, is_pretrained, team.device.type)
-        if self.recipe.batch_size < team.size * self.recipe.accumulate:
+        self.recipe = recipe_for(training, network.architecture, is_pretrained, context.device.type)
+        if self.recipe.batch_size < context.size * self.recipe.accumulate:
             raise OptionError("--batch-size is less than --accumulate times the processes.")
         self.tutor = tutor = teacher.Teacher(training.teacher) if training.teacher else None
-        self.past = start.source.exposures + (tutor.exposures if tutor else [])
+        self.past = start.source.provenance + (tutor.provenance if tutor else [])
         self.cache = ClipCache(cache_folder(training.cache), network.sampling, readers)
-        self.settings = {"preset": training.preset} | asdict(self.recipe)
-        self.made_of = {"encoder": start.source.name, "init": start.origin} | variant_of(network)
-        self.made_of |= {"teacher": tutor and tutor.identity} | network.sampling.to_json()
+        self.settings = {"preset": training.preset} | self.recipe.to_json()
+        self.spec = FeatureSpec(
+            encoder=start.source.name,
+            init=start.origin,
+            teacher=tutor.identity if tutor else None,
+            variant=variant_of(network),
+            sampling=network.sampling,
+        )
 
     def described(self, plan: Plan) -> RunSplit:
-        source = Source(name=".", recipe=self.made_of, history=[e.summary() for e in self.past])
+        source = Source(name=".", spec=self.spec, history=[e.summary() for e in self.past])
         return RunSplit.of(plan, plan.splits[0], [source])
 
     def key(self, plan: Plan) -> str:
@@ -144,10 +164,7 @@ class _Job:
         """Check everything, and then decode. Videos that turn out unreadable leave the plan."""
         reading = replace(reading, flow=self.cache.sampling.flow)
         known = recall(self.folder, listed, reading, self.readers, retry=overwrite)
-        survey = partial(
-            cheap_appearance, reading=reading, readers=self.readers, cache=self.cache.folder
-        )
-        plan = self._plan(known, survey)
+        plan = self._plan(known, reading)
         if not overwrite:
             refuse_other_training(self.folder, self.key(plan))
         if self.is_trained(plan):
@@ -160,13 +177,14 @@ class _Job:
             replace(v, status="failed", error=failed[v.name]) if v.name in failed else v
             for v in known
         ]
-        return known, self._plan(known, survey) if failed else plan
+        return known, self._plan(known, reading) if failed else plan
 
-    def _plan(self, videos: Sequence[Video], survey: Survey) -> Plan:
+    def _plan(self, videos: Sequence[Video], reading: Reading) -> Plan:
         protocol = self.protocol
         if self.tutor and not (protocol.labels or protocol.splits or any(v.label for v in videos)):
             return unlabelled_plan(videos, protocol)
-        plan = make_plan(videos, protocol, self.past, survey, first_only=True)
+        planner = Planner(videos, protocol, self.past)
+        plan = surveyed_plan(planner, reading, self.readers, self.cache.folder, first_only=True)
         (split,) = plan.splits
         if protocol.final:
             split = replace(split, train=np.union1d(split.train, split.val), val=split.val[:0])
@@ -177,7 +195,9 @@ class _Job:
             return None
         (train, val, _), cache = _parts(plan), self.cache
         taught = [plan.videos[index] for index in train + val]
-        store = self.team.share(lambda: tutor.extract(taught, cache.folder, reading, hardware))
+        store = self.context.broadcast(
+            lambda: tutor.extract(taught, cache.folder, reading, hardware)
+        )
         return teacher.targets(store, plan.videos, train, train + val, cache.sampling.segments)
 
     def train(self, plan: Plan, targets: Targets | None) -> Trainer:
@@ -191,13 +211,13 @@ class _Job:
             return Checkpoint(key=key, weights=learner.state_dict(), fitted_on=fitted_on)
 
         data = Data(plan=plan, split=split, cache=self.cache, targets=targets)
-        state = self.team.share(lambda: checkpoint.load(self.folder, key) or first_state())
-        trainer = Trainer(learner, data, self.team, state)
+        state = self.context.broadcast(lambda: checkpoint.load(self.folder, key) or first_state())
+        trainer = Trainer(learner, data, self.context, state)
         del state  # a second copy of the weights
 
         def save_best(stopped: str | None) -> None:
-            # The others wait: torchrun kills the leader as soon as one of them has left.
-            self.team.share(lambda: self._save_best(trainer, stopped))
+            # The others wait: torchrun kills the main process as soon as one of them has left.
+            self.context.broadcast(lambda: self._save_best(trainer, stopped))
 
         try:
             trainer.run(lambda latest: latest.save(self.folder))
@@ -209,7 +229,7 @@ class _Job:
             ) from None
         except torch.OutOfMemoryError:
             raise UserError(
-                f"A batch does not fit in {self.team.device}'s memory. Give --accumulate "
+                f"A batch does not fit in {self.context.device}'s memory. Give --accumulate "
                 f"{2 * self.recipe.accumulate}, which takes the same steps in smaller pieces."
             ) from None
         save_best(stopped=None)
@@ -222,12 +242,12 @@ class _Job:
         trained = replace(
             self.start.source,
             weights=self.start.network.weights_hash(),
-            exposures=[*self.past, _exposure(plan, self.protocol, self.folder)],
+            provenance=[*self.past, _provenance(plan, self.protocol, self.folder)],
             fitted_on=state.fitted_on,
         )
-        device, epochs = self.team.device.type, state.history.best_epochs
+        device, epochs = self.context.device.type, state.history.best_epochs
         record = {"key": state.key, "recipe": self.settings, "device": device, "epochs": epochs}
-        saved.save(trained, self.folder, record | self.made_of | {"stopped": stopped})
+        saved.save(trained, self.folder, record | self.spec.to_json() | {"stopped": stopped})
 
 
 def _parts(plan: Plan) -> list[list[int]]:
@@ -235,12 +255,12 @@ def _parts(plan: Plan) -> list[list[int]]:
     return [part.tolist() for part in (split.train, split.val, split.test)]
 
 
-def _exposure(plan: Plan, protocol: Protocol, folder: Path) -> Exposure:
+def _provenance(plan: Plan, protocol: Protocol, folder: Path) -> TrainingProvenance:
     grouping, keys = plan.grouping, plan.grouping.keys
     naming = grouping.own if grouping.own and not protocol.group_by else protocol
     train, val, test = (sorted({k for i in part for k in keys[i]}) for part in _parts(plan))
     used = {index for part in _parts(plan) for index in part}
-    return Exposure(
+    return TrainingProvenance(
         source="/".join(folder.resolve().parts[-2:]),
         split=plan.splits[0].number if test else None,
         train=train,

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tbrnet.extract.encoders.base import Layers
-from tbrnet.extract.training.batches import Draw, even_draws, load, training_draws
-from tbrnet.extract.training.cache import ClipCache
+from tbrnet.extract.models.base import Layers
 from tbrnet.extract.training.checkpoint import Checkpoint
+from tbrnet.extract.training.data import ClipCache, Draw, even_draws, load, training_draws
+from tbrnet.extract.training.distributed import DistributedContext
 from tbrnet.extract.training.learner import TEACHER, Learner, video_scores
 from tbrnet.extract.training.teacher import Targets
-from tbrnet.extract.training.team import Team
-from tbrnet.features.dataset.plan import Plan, Split
-from tbrnet.features.errors import UserError
-from tbrnet.features.progress import log, progress
-from tbrnet.features.schedule import History, cosine_factor, paper_factor, plateau_factor
+from tbrnet.features.protocol.plan import Plan, Split
+from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.progress import log, progress
+from tbrnet.features.runtime.schedule import History, cosine_factor, paper_factor, plateau_factor
 
 
 class DivergedError(UserError):
@@ -42,17 +41,19 @@ class Data:
 
 
 class Trainer:
-    def __init__(self, learner: Learner, data: Data, team: Team, state: Checkpoint) -> None:
-        self.learner, self.recipe, self.data, self.team = learner, learner.recipe, data, team
+    def __init__(
+        self, learner: Learner, data: Data, context: DistributedContext, state: Checkpoint
+    ) -> None:
+        self.learner, self.recipe, self.data, self.context = learner, learner.recipe, data, context
         learner.load_state_dict(state.weights)
-        learner.place(team.device)
+        learner.place(context.device)
         self.changing = {name for name, x in learner.named_parameters() if x.requires_grad}
         self.changing |= {name for name, _ in learner.named_buffers()}
         self.state = replace(state, weights={}, optimiser={}, best=state.best or self._changed())
-        self.is_cuda = team.device.type == "cuda"
+        self.is_cuda = context.device.type == "cuda"
         self.model: nn.Module = learner
-        if team.size > 1:
-            if self.is_cuda and self.recipe.train_statistics:
+        if context.size > 1:
+            if self.is_cuda and self.recipe.update_bn_stats:
                 nn.SyncBatchNorm.convert_sync_batchnorm(learner)
             self.model = DistributedDataParallel(learner, find_unused_parameters=True)
         self.optimiser = learner.optimiser()
@@ -61,16 +62,15 @@ class Trainer:
         owners = [weights for group in self.optimiser.param_groups for weights in group["params"]]
         for name, tensor in state.optimiser.items():
             index, _, part = name.partition(".")
-            laid_out = (
-                owners[int(index)] if tensor.ndim else tensor
-            )  # fused steps need like strides
+            # A fused step needs a moment to have its weight's strides.
+            laid_out = owners[int(index)] if tensor.ndim else tensor
             saved.setdefault(int(index), {})[part] = torch.empty_like(laid_out).copy_(tensor)
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": saved})
         # Older GPUs have no bfloat16, and float16 needs its loss scaled.
         self.is_scaled = self.is_cuda and not torch.cuda.is_bf16_supported(
             including_emulation=False
         )
-        self.scaler = torch.GradScaler(team.device.type, enabled=self.is_scaled)
+        self.scaler = torch.GradScaler(context.device.type, enabled=self.is_scaled)
 
     def _mixed_precision(self) -> Any:
         half = torch.float16 if self.is_scaled else torch.bfloat16
@@ -87,8 +87,8 @@ class Trainer:
         while (epoch := self.state.history.epochs) < recipe.epochs:
             if self.state.history.has_stalled(recipe.patience):
                 break
-            with torch.random.fork_rng([self.team.device] if self.is_cuda else []):
-                torch.manual_seed(hash((recipe.seed, epoch, self.team.rank)) % 2**63)
+            with torch.random.fork_rng([self.context.device] if self.is_cuda else []):
+                torch.manual_seed(hash((recipe.seed, epoch, self.context.rank)) % 2**63)
                 values = {"train_loss": self.train_epoch(epoch)} | self.validate()
             weights = self.learner.state_dict()
             are_finite = all(weights[name].isfinite().all() for name in self.changing)
@@ -99,7 +99,7 @@ class Trainer:
             moments = self.optimiser.state_dict()["state"]
             flat = {f"{i}.{part}": x for i, parts in moments.items() for part, x in parts.items()}
             self.state = replace(self.state, best=best, history=history)
-            if self.team.leads:
+            if self.context.is_main:
                 save(replace(self.state, weights=weights, optimiser=flat))
                 shown = ", ".join(
                     f"{name} {x:.3g}" for name, x in values.items() if "." not in name
@@ -107,27 +107,25 @@ class Trainer:
                 log.info(f"Epoch {epoch + 1} of {recipe.epochs}: {shown}")
 
     def _check(self, is_finite: bool, epoch: int) -> None:
-        if not all(self.team.gather(is_finite)):
+        if not all(self.context.gather(is_finite)):
             raise DivergedError(
                 f"The loss became NaN in epoch {epoch + 1}: the steps are too large. "
                 f"Lower --learning-rate, which is {self.recipe.learning_rate:g}."
             )
 
     def train_epoch(self, epoch: int) -> float:
-        recipe, data, team = self.recipe, self.data, self.team
+        recipe, data, context = self.recipe, self.data, self.context
         batches = training_draws(data.plan, data.cache.sampling.segments, recipe, epoch)
-        parts = team.size * recipe.accumulate
-        own = range(team.rank, parts, team.size)
+        parts = context.size * recipe.accumulate
+        own = range(context.rank, parts, context.size)
         pieces = [[batch[part::parts] for part in own] for batch in batches]
         inputs = load(
-            (p for step in pieces for p in step), data.plan.videos, data.cache, team.device
+            (p for step in pieces for p in step), data.plan.videos, data.cache, context.device
         )
         self.learner.train()
         total = 0.0
-        steps = enumerate(pieces, start=epoch * len(batches))
-        for step, own_pieces in (
-            progress(steps, f"Epoch {epoch + 1}", len(pieces)) if team.leads else steps
-        ):
+        steps = progress(pieces, f"Epoch {epoch + 1}", is_shown=context.is_main)
+        for step, own_pieces in enumerate(steps, start=epoch * len(batches)):
             factor = {
                 "cosine": cosine_factor(step, recipe.epochs * len(batches)),
                 "decay": paper_factor(step, recipe.epochs * len(batches)),
@@ -135,9 +133,11 @@ class Trainer:
             }[recipe.schedule]
             for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
                 group["lr"] = rate * factor
-            total += self.step([(*next(inputs), *data.truth(p, team.device)) for p in own_pieces])
+            total += self.step(
+                [(*next(inputs), *data.truth(p, context.device)) for p in own_pieces]
+            )
             self._check(math.isfinite(total), epoch)
-        return sum(team.gather(total)) / team.size / len(batches)
+        return sum(context.gather(total)) / context.size / len(batches)
 
     def step(self, pieces: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> float:
         """Take one step on this process's pieces of a batch: rgb, flow, labels and targets."""
@@ -149,7 +149,7 @@ class Trainer:
                 with self._mixed_precision():
                     outputs = model(rgb, flow)
                 losses = torch.stack(list(self.learner.losses(outputs, labels, targets).values()))
-                loss = losses.sum() * self.team.size / self.recipe.batch_size
+                loss = losses.sum() * self.context.size / self.recipe.batch_size
                 self.scaler.scale(loss).backward()
             total += float(loss.detach()) / len(losses)
         self.scaler.step(self.optimiser)
@@ -160,21 +160,21 @@ class Trainer:
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
         """Return the validation loss, and each classifier's top-1 and loss on whole videos."""
-        data, team, videos = self.data, self.team, self.data.split.val
+        data, context, videos = self.data, self.context, self.data.split.val
         if not len(videos):
             return {}
         draws = even_draws(videos, data.cache.sampling.segments, self.recipe.val_segments)
-        size = max(1, self.recipe.batch_size // self.recipe.accumulate // team.size)
+        size = max(1, self.recipe.batch_size // self.recipe.accumulate // context.size)
         batches = [draws[start : start + size] for start in range(0, len(draws), size)]
         self.learner.eval()
         own: list[Layers] = []
         for rgb, flow in load(
-            batches[team.rank :: team.size], data.plan.videos, data.cache, team.device
+            batches[context.rank :: context.size], data.plan.videos, data.cache, context.device
         ):
             with self._mixed_precision():
                 own.append({name: x.cpu() for name, x in self.learner(rgb, flow).items()})
-        shares = team.gather(own)
-        ordered = [shares[i % team.size][i // team.size] for i in range(len(batches))]
+        shares = context.gather(own)
+        ordered = [shares[i % context.size][i // context.size] for i in range(len(batches))]
         outputs = {name: torch.cat([part[name] for part in ordered]) for name in ordered[0]}
 
         values, labels = {}, torch.from_numpy(data.plan.labels[videos])

@@ -1,11 +1,13 @@
 """How an encoder is trained: the presets, and what suits the device."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from tbrnet.extract.settings import EncoderTraining
-from tbrnet.features.errors import OptionError
+from tbrnet.features.runtime.errors import OptionError
 
 FLIP = 0.55  # TBRNet's share
+STORED_NAMES = {"temporal_lr_scale": "bare_share", "update_bn_stats": "train_statistics"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +22,10 @@ class Recipe:
     optimiser: str = "adamw"
     schedule: str = "cosine"  # or the papers': "decay", "plateau"
     learning_rate: float = 4e-5
-    bare_share: float = 1.0  # of that rate, for convolutions with no batch norm after them
+    temporal_lr_scale: float = 1.0  # of that rate, for convolutions with no batch norm after them
     frozen_stages: int = 0
     train_dense: bool = True  # fc6 and fc7
-    train_statistics: bool = False  # batch norm's
+    update_bn_stats: bool = False  # batch norm's
     dropout: float = 0.5  # before the classifiers
     inner_dropout: float = 0.0  # between fc6 and fc7
     undropped: str = ""  # a classifier that has no dropout
@@ -34,34 +36,60 @@ class Recipe:
     seed: int = 0
     use_labels: bool = True
 
+    def to_json(self) -> dict[str, Any]:
+        return {STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+
+
+TBRNET_PAPER = Recipe(
+    epochs=100,
+    draws=12,
+    patience=10,
+    optimiser="sgd",
+    schedule="decay",
+    learning_rate=0.01,
+    update_bn_stats=True,
+    dropout=0.8,
+    inner_dropout=0.8,
+    label_smoothing=0.0,
+    zoom=0.0,
+    val_segments=12,
+)
+STINP_PAPER = replace(TBRNET_PAPER, schedule="plateau", batch_size=64, undropped="spatial")
+TINY = Recipe(epochs=3, batch_size=16, learning_rate=2e-3, dropout=0.0, val_segments=2)
+FROM_NOTHING = Recipe(epochs=60, patience=15, learning_rate=1e-3, update_bn_stats=True)
+#: By architecture, and by whether it trains on a CPU.
+FINE_TUNING = {
+    ("res-c3d", False): Recipe(),
+    ("res-c3d", True): Recipe(epochs=8, batch_size=16, frozen_stages=3, train_dense=False),
+    # At the ResNets' own rate, T soon gives every flow the same features.
+    ("stinp", False): Recipe(learning_rate=2e-4, temporal_lr_scale=0.01),
+    ("stinp", True): Recipe(
+        epochs=6,
+        draws=1,
+        batch_size=8,
+        learning_rate=1e-3,
+        temporal_lr_scale=0.01,
+        frozen_stages=4,
+        val_segments=1,
+    ),
+}
+
 
 def recipe_for(
     training: EncoderTraining, architecture: str, is_pretrained: bool, device_type: str
 ) -> Recipe:
-    recipe = Recipe()
-    if training.preset == "paper":
-        recipe = Recipe(epochs=100, draws=12, patience=10, optimiser="sgd", learning_rate=0.01)
-        recipe = replace(recipe, train_statistics=True, dropout=0.8, label_smoothing=0.0, zoom=0.0)
-        recipe = replace(recipe, schedule="decay", inner_dropout=0.8, val_segments=12)
-        if architecture == "stinp":
-            recipe = replace(recipe, schedule="plateau", batch_size=64, undropped="spatial")
-    elif training.preset == "tiny":
-        recipe = Recipe(epochs=3, batch_size=16, learning_rate=2e-3, dropout=0.0, val_segments=2)
-        recipe = replace(recipe, train_statistics=not is_pretrained)
-    elif not is_pretrained:
-        recipe = Recipe(epochs=60, patience=15, learning_rate=1e-3, train_statistics=True)
-    elif architecture == "stinp":
-        # At the ResNets' own rate, T soon gives every flow the same features.
-        recipe = Recipe(learning_rate=2e-4, bare_share=0.01)
-        if device_type == "cpu":
-            recipe = replace(recipe, epochs=6, draws=1, batch_size=8, val_segments=1)
-            recipe = replace(recipe, frozen_stages=4, learning_rate=1e-3)
-    elif device_type == "cpu":
-        recipe = Recipe(epochs=8, batch_size=16, frozen_stages=3, train_dense=False)
-    if training.mirror or (training.mirror is None and training.preset == "paper"):
-        recipe = replace(recipe, flip=FLIP)
-    given = training.given()
-    recipe = replace(recipe, **{f.name: given[f.name] for f in fields(recipe) if f.name in given})
-    if not recipe.use_labels and training.teacher is None:
+    """Return the preset's recipe, with the user's own settings in place of its values."""
+    if training.teacher is None and not training.use_labels:
         raise OptionError("--no-use-labels needs a --teacher.")
-    return recipe
+    if training.preset == "paper":
+        preset = STINP_PAPER if architecture == "stinp" else TBRNET_PAPER
+    elif training.preset == "tiny":
+        preset = replace(TINY, update_bn_stats=not is_pretrained)
+    elif is_pretrained:
+        preset = FINE_TUNING[architecture, device_type == "cpu"]
+    else:
+        preset = FROM_NOTHING
+    given = {name: value for name, value in training.given().items() if hasattr(preset, name)}
+    if training.mirror or (training.mirror is None and training.preset == "paper"):
+        given["flip"] = FLIP
+    return replace(preset, **given)

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbrnet.extract import sourcing
-from tbrnet.extract.job import fill_store
+from tbrnet.extract.extraction import fill_store
 from tbrnet.extract.settings import Hardware, Reading, Variant
-from tbrnet.features.dataset.lists import namesakes
+from tbrnet.extract.store_encoder import Request
+from tbrnet.extract.weights import loading
+from tbrnet.features.dataset.matching import namesakes
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import UserError, some
-from tbrnet.features.outputs import digest
-from tbrnet.features.segments import pooling
+from tbrnet.features.runtime.errors import UserError, some
+from tbrnet.features.runtime.files import digest
+from tbrnet.features.store.segments import pooling
 from tbrnet.features.store.store import Store
 
 STATISTICS_VIDEOS = 500
@@ -28,27 +29,26 @@ class Teacher:
 
     def __init__(self, choice: str | Path) -> None:
         self.choice = choice
-        self.store = (
-            Store(choice) if "://" in str(choice) or Path(choice, "zarr.json").exists() else None
-        )
-        if self.store:
-            self.exposures, self.identity = (
-                self.store.header.exposures,
-                self.store.header.fingerprint,
-            )
+        self.store = None
+        if "://" in str(choice) or Path(choice, "zarr.json").exists():
+            self.store = Store(choice)
+            header = self.store.header
+            self.provenance, self.identity = header.provenance, header.fingerprint
         else:
-            source = sourcing.obtain(choice, Variant())
-            self.exposures, self.identity = source.exposures, source.weights or source.name
+            source = loading.load_encoder(choice, Variant())
+            self.provenance, self.identity = source.provenance, source.weights or source.name
 
     def extract(
         self, videos: Sequence[Video], cache: Path, reading: Reading, hardware: Hardware
     ) -> str:
         """Return the store with the features of `videos`, making it in the cache if need be."""
         if self.store:
-            return self.store.place.location
+            return str(self.store.location)
         taught = [(video.name, video.identity) for video in videos]  # no other job changes its rows
         location = cache / f"teacher-{digest([self.identity, reading.given(), taught])}.zarr"
-        fill_store(videos, location, encoder=self.choice, reading=reading, hardware=hardware)
+        fill_store(
+            videos, location, Request(encoder=self.choice, reading=reading, hardware=hardware)
+        )
         return str(location)
 
 
@@ -59,7 +59,7 @@ def _rows_of(videos: Sequence[Video], store: Store) -> list[int]:
         by_file = {(v.content, v.start, v.end): row for row, v in done.items()}
         return [by_file.get((v.content, v.start, v.end), -1) for v in videos]
     by_name = {video.name: row for row, video in done.items()}
-    pairs = namesakes((video.name for video in videos), by_name, store.place)
+    pairs = namesakes((video.name for video in videos), by_name, store.location)
     return [by_name[pairs[v.name]] if v.name in pairs else -1 for v in videos]
 
 

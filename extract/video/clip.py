@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder, ImageStack
-from tbrnet.extract.video.framing import Box, box_around_motion, framed, framed_flow
-from tbrnet.extract.video.geometry import Frame, Image
-from tbrnet.extract.video.sampling import FLOW_CROP, Choice, Sampling
-from tbrnet.features.dataset import signatures
+from tbrnet.extract.video.framing import Box, Frame, Image, box_around_motion, framed, framed_flow
+from tbrnet.extract.video.sampling import ChosenFrames, choose_frames
 from tbrnet.features.dataset.frames import is_stack
 from tbrnet.features.dataset.identity import hashes_of, stamp_of
-from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import VideoError
+from tbrnet.features.protocol import signatures
+from tbrnet.features.protocol.signatures import PERCEPTUAL_HEIGHT, PERCEPTUAL_WIDTH
+from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.store.spec import FLOW_CROP, Sampling
 
 THUMBNAIL_SIDE = 96
 # The frames of a signature, whatever the encoder. Most are among the default encoder's own.
@@ -61,7 +61,9 @@ class Clip:
     times: NDArray[np.float64]  # (segment, 2): start and end in seconds
     size: int  # the side of the encoder's square
     signature: str
-    look: Image  # the median picture, tiny and grey: what clips of one recording share
+    perceptual_signature: (
+        Image  # the median picture, tiny and grey: what clips of one recording share
+    )
     #: For TV-L1, which runs on the encoder's device: `flow` holds grey pairs, and this their scale.
     pending: NDArray[np.float64] | None = None
     #: Whether a store of format 1 holds other frames, flow or times for this video or cut.
@@ -86,8 +88,8 @@ def read_clip(
     source = _open(video.path, stamp, sampling, alive)
     frames: dict[int, Frame] = {}
     while True:  # a second time if decoding shows the header's count or times wrong
-        choice = sampling.choose(source.times, video.start, video.end)
-        signed = SIGNED.choose(source.times, video.start, video.end).frames
+        choice = choose_frames(sampling, source.times, video.start, video.end)
+        signed = choose_frames(SIGNED, source.times, video.start, video.end).frames
         if segment is not None:
             choice = choice.only(segment)
         seen = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
@@ -108,8 +110,8 @@ def read_clip(
     shape = _largest(image.shape for image in images.values())
     rgb = np.array([[_padded(images[number], shape) for number in own] for own in choice.frames])
     glances = np.array([[frames[n].glance for n in own] for own in signed], np.float32).mean(axis=1)
-    size = LOOK_WIDTH, LOOK_HEIGHT
-    look = cv2.resize(np.median(glances, axis=0), size, interpolation=cv2.INTER_AREA)
+    size = PERCEPTUAL_WIDTH, PERCEPTUAL_HEIGHT
+    median = cv2.resize(np.median(glances, axis=0), size, interpolation=cv2.INTER_AREA)
     changes_shape = len({frame.image.shape for frame in frames.values()}) > 1
     return Clip(
         rgb=rgb,
@@ -117,7 +119,7 @@ def read_clip(
         times=choice.bounds,
         size=sampling.size,
         signature=signatures.signature_of(glances),
-        look=look.astype(np.uint8).ravel(),
+        perceptual_signature=median.astype(np.uint8).ravel(),
         pending=pending,
         is_reinterpreted=changes_shape or source.is_reinterpreted(video.end),
     )
@@ -130,8 +132,9 @@ def _boxes(
     if not sampling.is_whole:
         return {}
     shown: dict[tuple[int, ...], list[Image]] = {}
-    for number in np.unique(signed[:, 1::2]).tolist() if sampling.framing == "follow" else ():
-        shown.setdefault(frames[number].image.shape, []).append(frames[number].image)
+    if sampling.framing == "follow":
+        for number in np.unique(signed[:, 1::2]).tolist():
+            shown.setdefault(frames[number].image.shape, []).append(frames[number].image)
     boxes = {shape: box_around_motion(images) for shape, images in shown.items()}
     return {number: boxes.get(frame.image.shape, Box()) for number, frame in frames.items()}
 
@@ -171,7 +174,7 @@ def _flow(
     frames: dict[int, Frame],
     images: dict[int, Image],
     boxes: dict[int, Box],
-    choice: Choice,
+    choice: ChosenFrames,
     sampling: Sampling,
     alive: Callable[[], None],
 ) -> tuple[NDArray[np.int8], NDArray[np.float64] | None]:
@@ -211,9 +214,7 @@ def _flow(
         has_turned = frames[first].image.shape != frames[second].image.shape  # which is no motion
         if first != second and not has_turned:
             steps = (source.times[second] - source.times[first]) / sampling.step_seconds
-            where, scale = (
-                (choice.pairs == (first, second)).all(axis=-1),
-                FLOW_CROP / sampling.flow_size / steps,
-            )
+            where = (choice.pairs == (first, second)).all(axis=-1)
+            scale = FLOW_CROP / sampling.flow_size / steps
             packed[where], scales[where] = _padded(field(first, second, scale), shape), scale
     return packed, scales if sampling.flow == "tvl1" else None

@@ -1,17 +1,20 @@
 """From a decoded frame to the 8-bit RGB that a player shows, through FFmpeg's filters."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import av
+import cv2
 import numpy as np
 from av.filter import Graph
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, VideoReformatter
 from numpy.typing import NDArray
 
-from tbrnet.extract.video.geometry import Image
-from tbrnet.features.errors import VideoError
+from tbrnet.extract.video.framing import Image
+from tbrnet.features.runtime.errors import VideoError
 
 # Colour matrices, by their numbers in ITU-T H.273.
 BT709, UNTAGGED, YCGCO, BT2020, ICTCP = 1, 2, 8, 9, 14
@@ -30,6 +33,10 @@ BT709_TO_BT2020 = np.array(
 )
 DISPLAY_GAMMA = 2.4
 TILE = 64
+
+SURVEYED_FRAMES = 64
+SENSOR_RANGES = (2**8, 2**10, 2**12, 2**14, 2**16)
+FILLED = 0.25  # a picture that spans less of its sensor's range is stretched
 
 
 def is_plain(frame: av.VideoFrame) -> bool:
@@ -136,3 +143,59 @@ def _graph(pixel_format: str, step: str) -> Graph:
         graph.add("buffersink"),
     ).configure()
     return graph
+
+
+def holds_counts(pixels: av.VideoFormat | None) -> bool:
+    """Tell the video formats in which instruments keep raw counts. Others state their white."""
+    if pixels is None:
+        return False
+    bits = pixels.components[0].bits
+    return bits >= 16 if pixels.is_rgb else bits >= 12 and len(pixels.components) == 1
+
+
+def surveyed(count: int) -> list[int]:
+    """Return the frames that settle a clip's levels, whichever frames are sampled."""
+    return sorted(set(np.linspace(0, count - 1, SURVEYED_FRAMES).round().astype(int).tolist()))
+
+
+def extremes(values: NDArray[Any]) -> tuple[float, float]:
+    """Return a picture's lowest and highest value, apart from dead and hot pixels."""
+    values = values.astype(np.float32)
+    is_known = np.isfinite(values)
+    if not is_known.any():
+        return np.inf, -np.inf
+    smooth = cv2.medianBlur(np.where(is_known, values, values[is_known].mean()), 3)
+    low, high = float(smooth.min()), float(smooth.max())
+    margin = (high - low) / 10  # the filter also trims fine detail
+    kept = values[(values >= low - margin) & (values <= high + margin)]
+    return float(kept.min(initial=low)), float(kept.max(initial=high))
+
+
+@dataclass(frozen=True)
+class Levels:
+    """How to show a deep picture whose file does not say which values are black and white.
+
+    The values from `black` up to `white` become 0 to 255. The default suits 16 bits.
+    """
+
+    black: float = 0
+    white: float = 2**16
+
+    @classmethod
+    def fit(cls, spans: Iterable[tuple[float, float]], is_float: bool = False) -> Self:
+        """Take the range of the sensor, such as 12 bits, or else the clip's own, as for heat."""
+        lows, highs = zip(*spans, strict=True)
+        low, high = min(lows), max(highs)
+        ranges = (1, *SENSOR_RANGES) if is_float else SENSOR_RANGES
+        top = next((top for top in ranges if high <= top), None)
+        if low >= high:  # a blank clip
+            return cls()
+        if top and low >= 0 and high - low >= FILLED * top:
+            return cls(0, top)
+        if 128 <= high - low < 256:  # a level for each count: stretching would add only gaps
+            return cls(low, low + 256)
+        return cls(low, high)
+
+    def show(self, values: NDArray[Any]) -> Image:
+        shown = (values.astype(np.float32) - self.black) * (256 / (self.white - self.black))
+        return np.asarray(np.nan_to_num(shown).clip(0, 255), np.uint8)

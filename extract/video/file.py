@@ -17,12 +17,11 @@ from numpy.typing import NDArray
 
 from tbrnet.extract.video import colour
 from tbrnet.extract.video.clock import Clock, Stamps, showing_order
-from tbrnet.extract.video.containers import is_truncated
-from tbrnet.extract.video.geometry import MAX_SIDE, Frame, Image, check_resolution, window
-from tbrnet.extract.video.levels import Levels, extremes, holds_counts, surveyed
-from tbrnet.extract.video.sampling import Sampling
-from tbrnet.extract.video.tracks import main_track, video_tracks
-from tbrnet.features.errors import VideoError
+from tbrnet.extract.video.colour import Levels, extremes, holds_counts, surveyed
+from tbrnet.extract.video.containers import is_truncated, main_track, video_tracks
+from tbrnet.extract.video.framing import MAX_SIDE, Frame, Image, check_resolution, window
+from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.store.spec import Sampling
 
 MAX_HOURS = 48
 MAX_FRAMES = 10_000_000
@@ -219,7 +218,9 @@ class VideoFile:
         for packet in container.demux(stream):
             self.alive()
             from_key = from_key and not packet.is_keyframe
-            for frame in () if from_key else stream.decode(packet):
+            if from_key:
+                continue
+            for frame in stream.decode(packet):
                 if frame.is_corrupt:
                     raise VideoError("the file is damaged: a frame does not decode whole")
                 yield frame

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tbrnet.extract.video.geometry import Image
+from tbrnet.extract.video.framing import Image
 
 LEVELS_PER_PIXEL = 8  # so ±16 pixels; encoders squash flow well before that
 DIS_PRESETS = {

@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Self
 import cv2
 
 from tbrnet.extract.video.clip import Clip, read_clip
-from tbrnet.extract.video.sampling import Sampling
 from tbrnet.features.dataset.identity import cause
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import VideoError
-from tbrnet.features.threads import map_ahead
+from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.runtime.threads import map_ahead
+from tbrnet.features.store.spec import Sampling
 
 if TYPE_CHECKING:  # the readers' processes never load torch
     import torch

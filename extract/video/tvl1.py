@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.flow import pack
-from tbrnet.features.devices import Batcher
+from tbrnet.features.runtime.devices import Batcher
 
 TAU, LAMBDA, THETA = 0.25, 0.15, 0.3
 SCALES, SCALE_STEP, SMALLEST_SIDE = 5, 0.8, 16

@@ -1,1 +1,1 @@
-"""Which videos there are, and which of them train, validate and test."""
+"""Which videos there are: folders, lists, and knowing a file by its content."""

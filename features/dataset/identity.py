@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tbrnet.features.dataset.frames import frame_files
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import VideoError
-from tbrnet.features.outputs import digest
-from tbrnet.features.progress import progress
+from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.runtime.files import digest
+from tbrnet.features.runtime.progress import progress
 
 HASH_CHARACTERS = 32
 

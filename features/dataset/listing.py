@@ -14,13 +14,13 @@ from tbrnet.features.dataset.frames import (
     is_stack,
     stacks_among,
 )
+from tbrnet.features.dataset.lists import DATA_FOLDERS, listed_videos
 from tbrnet.features.dataset.parts import split_folders
-from tbrnet.features.dataset.rows import DATA_FOLDERS, listed_videos
+from tbrnet.features.dataset.tables import LIST_SUFFIXES, MAX_ROWS
 from tbrnet.features.dataset.video import Video, clean_text
-from tbrnet.features.errors import UserError, some
-from tbrnet.features.outputs import CLUTTER, FORMATS
-from tbrnet.features.progress import log
-from tbrnet.features.tables import LIST_SUFFIXES, MAX_ROWS
+from tbrnet.features.runtime.errors import UserError, some
+from tbrnet.features.runtime.files import CLUTTER, FORMATS
+from tbrnet.features.runtime.progress import log
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".flv", ".gif", ".h264", ".hevc", ".m2ts"}

@@ -1,199 +1,113 @@
-"""Applying label tables and split lists to the videos that are present."""
+"""From the rows of a list to the videos that they name."""
 
+import os
+import posixpath
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
-from tbrnet.features.dataset.listing import VIDEO_SUFFIXES, suffix
-from tbrnet.features.dataset.parts import parts_of
-from tbrnet.features.dataset.rows import agree, refuse_several_labels, typed_parts, typed_path
+from tbrnet.features.dataset.parts import parts_of, words_of
+from tbrnet.features.dataset.tables import TableRow, read_table, several_labels
 from tbrnet.features.dataset.video import Video, clean_text, cut_name
-from tbrnet.features.errors import UserError, some
-from tbrnet.features.tables import LIST_SUFFIXES, Row, read_lines, read_table
+from tbrnet.features.runtime.errors import UserError, some
 
-HMDB_LIST = re.compile(r"(.+)_test_split(\d+)\.txt", re.IGNORECASE)
-HMDB_TAGS = {"0": "unused", "1": "train", "2": "test"}
-PART_LIST = re.compile(r"(?:.*[_.-])?(train|val|test)\D*(\d*)\D*", re.IGNORECASE)
+# MMAction2 keeps a data set's clips in these, with its lists and `annotations/` beside them.
+DATA_FOLDERS = ("videos", "rawframes")
 
 
-@dataclass(frozen=True)
-class Entry:
-    """What one row says of a video."""
-
-    row: Row
-    label: str = ""
-    group: str = ""
-    part: str = ""
+def typed_path(row: TableRow) -> str:
+    """Return a row's path with forward slashes, and without `./`."""
+    return posixpath.normpath(clean_text(row.cells["path"]).replace("\\", "/"))
 
 
-def stem(name: str) -> str:
-    """Return a name without letter case or a video's suffix."""
-    return (name.rpartition(".")[0] if suffix(name) in VIDEO_SUFFIXES else name).casefold()
+def typed_parts(rows: Sequence[TableRow]) -> list[str]:
+    """Return each row's part. What `eval` means depends on the other rows."""
+    parts = parts_of(row.cells.get("split", "") for row in rows) | {"": ""}
+    for row in rows:
+        if (part := row.cells.get("split", "")) not in parts:
+            raise UserError(f"{row.where}: the split is {part!r}. Write train, val or test.")
+    return [parts[row.cells.get("split", "")] for row in rows]
 
 
-def namesakes(ours: Iterable[str], theirs: Iterable[str], where: object) -> dict[str, str]:
-    """Pair each of `ours` with the same name in `theirs`, or else with the only one of its stem."""
-    sides = set(ours), set(theirs)
-    pairs = {name: name for name in sides[0] & sides[1]}
-    by_stem: dict[str, tuple[list[str], list[str]]] = {}
-    for side, names in enumerate(sides):
-        for name in sorted(names - pairs.keys()):
-            by_stem.setdefault(stem(name), ([], []))[side].append(name)
-    for own, other in filter(all, by_stem.values()):
-        if len(own + other) > 2:
-            raise UserError(
-                f"Can't tell which of {some(own)} is which of {some(other)} in {where}. "
-                "Give them names that differ in more than suffix and letter case."
-            )
-        pairs[own[0]] = other[0]
-    return pairs
+def refuse_several_labels(row: TableRow, exists: Callable[[str], object]) -> None:
+    """Refuse `one 12 0 2` where there is a clip `one`. Call it when there is no clip `one 12`."""
+    name = typed_path(row)
+    while not row.headings and (shorter := re.fullmatch(r"(.*\S)\s+\d+", name)):
+        if exists(name := shorter[1]):
+            raise several_labels(row.where)
 
 
-def _tails(name: str) -> list[str]:
-    """Return the stems of `a/b/c`, `b/c` and `c`."""
-    parts = stem(name).split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-class Matcher:
-    """Finds a row's videos by class and stem: people convert .avi to .mp4, and move trees."""
-
-    def __init__(self, videos: Sequence[Video], notes: list[str]) -> None:
-        self.videos, self.notes = videos, notes
-        self.ending: dict[str, list[int]] = {}
-        self.whole: dict[str, list[int]] = {}
-        for index, video in enumerate(videos):
-            tails = _tails(video.file)
-            self.whole.setdefault(tails[0], []).append(index)
-            for tail in {*tails, f"{video.label.casefold()}/{tails[-1]}"}:
-                self.ending.setdefault(tail, []).append(index)
-
-    def find(self, row: Row) -> list[int]:
-        """A row that names a file matches all its cuts."""
-        name = typed_path(row)
-        name, cut = re.fullmatch(r"(.*?)((?:#[\d.]+-[\d.]*)?)", name).groups()  # type: ignore[union-attr]
-        cut = cut or cut_name("", row.seconds("start"), row.seconds("end"))
-        tails = _tails(name)
-        found = self.whole.get(tails[0]) or self.ending.get(tails[0])
-        found = found or next((self.whole[tail] for tail in tails if tail in self.whole), [])
-        found = [index for index in found if self.videos[index].name.endswith(cut)]
-        found = [index for index in found if self.videos[index].file == name] or found
-        if not found:
-            refuse_several_labels(row, lambda shorter: self.ending.get(_tails(shorter)[-1]))
-        if len(files := {self.videos[index].file for index in found}) > 1:
-            raise UserError(f"{row.where}: {name} fits {some(sorted(files))}. Give the whole path.")
-        return found
-
-    def assign(self, entries: Sequence[Entry], source: object) -> dict[int, Entry]:
-        """Return each listed video's entry. Rows that disagree are an error, present or not."""
-        assigned: dict[int, Entry] = {}
-        absent: dict[object, Entry] = {}
-        for entry in entries:
-            name, found = typed_path(entry.row), self.find(entry.row)
-            firsts = [assigned.setdefault(index, entry) for index in found]
-            place = (_tails(name)[0], entry.row.cells.get("start"), entry.row.cells.get("end"))
-            for first in firsts or [absent.setdefault(place, entry)]:
-                agree(entry.row, name, "splits", first.part, entry.part)
-                agree(entry.row, name, "labels", first.label, entry.label)
-                agree(entry.row, name, "groups", first.group, entry.group)
-        if not entries:
-            raise UserError(f"{source} has a split whose lists are empty. Restore or remove them.")
-        if not assigned:
-            raise UserError(
-                f"{source} names none of the videos: it has {typed_path(entries[0].row)}, "
-                f"and they have names such as {self.videos[0].name}."
-            )
-        if absent or len(assigned) < len(self.videos):
-            self.notes.append(
-                f"{source}: {len(assigned):,} listed videos are here and {len(absent):,} are not; "
-                f"{len(self.videos) - len(assigned):,} here are not listed."
-            )
-        return assigned
-
-
-def _cell(row: Row, column: str) -> str:
-    return clean_text(row.cells.get(column, ""))
-
-
-def _table_entries(path: Path, required: str) -> list[Entry]:
-    rows = read_table(path, [required])
-    return [
-        Entry(row, _cell(row, "label"), _cell(row, "group"), part)
-        for row, part in zip(rows, typed_parts(rows), strict=True)
-    ]
-
-
-def apply_labels(videos: Sequence[Video], table: Path, notes: list[str]) -> list[Video]:
-    """Give each video the table's label. One that the table leaves out has none."""
-    entries = Matcher(videos, notes).assign(_table_entries(table, "label"), table.name)
-    labelled = [replace(video, label="") for video in videos]
-    for index, entry in entries.items():
-        video = videos[index]
-        group, part = entry.group or video.group, entry.part or video.part
-        labelled[index] = replace(video, label=entry.label, group=group, part=part)
-    return labelled
-
-
-def apply_splits(
-    videos: Sequence[Video], source: Path, notes: list[str]
-) -> tuple[list[Video], dict[int, list[str]]]:
-    """Return the videos, unlabelled ones taking the lists' labels, and each split's parts."""
-    lists = _folder_entries(source) if source.is_dir() else {1: _table_entries(source, "split")}
-    matcher, labelled, parts = Matcher(videos, notes), list(videos), {}
-    for number, entries in sorted(lists.items()):
-        parts[number] = [""] * len(videos)
-        for index, entry in matcher.assign(entries, source.name).items():
-            video, parts[number][index] = labelled[index], entry.part
-            if not source.is_dir() and video.label and entry.label:
-                agree(entry.row, video.name, "labels", video.label.lower(), entry.label.lower())
-            label, group = video.label or entry.label, entry.group or video.group
-            labelled[index] = replace(video, label=label, group=group)
-    return labelled, parts
-
-
-def _folder_entries(folder: Path) -> dict[int, list[Entry]]:
-    """Read UCF101's, HMDB51's or MMAction2's lists, also from the folder that they unpack to."""
-    # MMAction2 keeps the official lists in `annotations/`, below its own.
-    files = _part_lists(folder.glob("*")) or _part_lists(folder.glob("*/*"))
-    if len(homes := {path.parent for path in files}) != 1:
-        found = f"lists in {some(sorted(homes))}" if homes else "no split lists"
+def agree(row: TableRow, name: str, what: str, first: str, second: str) -> None:
+    """Refuse a video that two rows describe differently."""
+    if first != second:
         raise UserError(
-            f"{folder} has {found}. Give one folder with trainlist01.txt and testlist01.txt, with "
-            "CLASS_test_split1.txt, or with train.txt and test.txt."
+            f"{row.where}: {name} is listed with two {what}, {first!r} and {second!r}. Keep one."
         )
-    lists: dict[int, list[Entry]] = {}
-    for path, (part, number) in files.items():
-        if match := HMDB_LIST.fullmatch(path.name):
-            lists.setdefault(int(match[2]), []).extend(_hmdb_entries(path, match[1]))
-            continue
-        for row in read_table(path):
-            named, own = Path(typed_path(row)).parent.name, _cell(row, "label")
-            # UCF101's test lists have no label, and its training lists a number.
-            label = named if "list" in path.name[:9].lower() and named else own or named
-            lists.setdefault(number, []).append(Entry(row, label, _cell(row, "group"), part))
-    return lists
 
 
-def _part_lists(paths: Iterable[Path]) -> dict[Path, tuple[str, int]]:
-    """Return the part and the split's number of each file that is named like a split's list."""
-    # Excel keeps `~$name` beside a workbook that is open.
-    tables = [p for p in paths if suffix(p.name) in LIST_SUFFIXES and p.name[0] not in ".~"]
-    parts, found = parts_of(path.stem for path in tables), {}
-    for path in sorted(tables):
-        if path.stem in parts:
-            found[path] = parts[path.stem], 1
-        elif match := PART_LIST.fullmatch(path.stem):
-            found[path] = match[1].lower(), int(match[2] or 1)
-    return found
+def listed_videos(table: Path) -> list[Video]:
+    """Return the videos of a list, named from the first likely folder that holds any of them."""
+    rows = read_table(table)
+
+    @cache
+    def entries(folder: Path) -> dict[str, list[Path]]:
+        spelled: dict[str, list[Path]] = {}
+        if folder.is_dir():
+            for entry in folder.iterdir():
+                spelled.setdefault(clean_text(entry.name).casefold(), []).append(entry)
+        return spelled
+
+    def on_disk(path: Path) -> Path:
+        """Follow a path typed in another letter case, where only one file fits."""
+        if os.path.lexists(path) or path == path.parent:
+            return path
+        parent = on_disk(path.parent)
+        matches = entries(parent).get(path.name.casefold(), [])
+        return matches[0] if len(matches) == 1 else parent / path.name
+
+    for root in _roots(table.absolute()):
+        paths = [on_disk(root / typed_path(row)) for row in rows]
+        videos = _videos(rows, paths, root)
+        if any(map(os.path.lexists, paths)):
+            return videos
+    raise UserError(
+        f"None of the files in {table} exists ({some(map(typed_path, rows))}). Paths are read from "
+        "the list's own folder, or from videos/ beside it, under a header such as path,label."
+    )
 
 
-def _hmdb_entries(path: Path, label: str) -> list[Entry]:
-    entries = []
-    for number, line in enumerate(read_lines(path), start=1):
-        if words := line.strip().rsplit(maxsplit=1):
-            row = Row(f"{path}, line {number}", {"path": f"{label}/{words[0]}"})
-            if words[-1] not in HMDB_TAGS:
-                raise UserError(f"{row.where} should be a file's name and then 0, 1 or 2.")
-            entries.append(Entry(row, label, part=HMDB_TAGS[words[-1]]))
-    return entries
+def _roots(table: Path) -> list[Path]:
+    """Return the list's own folder, then the places where MMAction2's data sets keep clips."""
+    homes = [table.parent]
+    if table.parent.name.casefold() == "annotations":
+        homes.append(table.parent.parent)
+    words = words_of(table.stem)
+    kinds = DATA_FOLDERS[::-1] if "rawframes" in words else DATA_FOLDERS
+    parts = sorted(parts_of(words))
+    folders = ["", *(f"{kind}_{part}" for kind in kinds for part in parts), *kinds, *parts]
+    return [home / folder for home in homes for folder in folders if (home / folder).is_dir()]
+
+
+def _videos(rows: Sequence[TableRow], paths: Sequence[Path], root: Path) -> list[Video]:
+    videos: dict[str, Video] = {}
+    for row, path, part in zip(rows, paths, typed_parts(rows), strict=True):
+        if not os.path.lexists(path):
+            refuse_several_labels(row, lambda name: os.path.lexists(root / name))
+        file = path.relative_to(root) if path.is_relative_to(root) else path
+        start, end = row.seconds("start"), row.seconds("end")
+        if end is not None and end <= (start or 0):
+            raise UserError(f"{row.where}: the cut ends at {end:g} s, not after its start.")
+        video = Video(
+            name=cut_name(clean_text(file.as_posix()), start, end),
+            path=str(path),
+            label=clean_text(row.cells.get("label", "")),
+            group=clean_text(row.cells.get("group", "")),
+            part=part,
+            start=start if end is None else start or 0.0,
+            end=end,
+        )
+        first = videos.setdefault(video.name, video)
+        for what, field in (("labels", "label"), ("splits", "part"), ("groups", "group")):
+            agree(row, video.name, what, getattr(first, field), getattr(video, field))
+    return list(videos.values())

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tbrnet.features.dataset.video import PARTS
-from tbrnet.features.errors import UserError, some
+from tbrnet.features.runtime.errors import UserError, some
 
 FILLER = r"(?:sets?|data|splits?|videos?|vids|clips?|files|frames|images|samples)*"
 PART_NAME = re.compile(rf"\d*{FILLER}({'|'.join(PARTS)}){FILLER}")

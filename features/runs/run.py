@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from tbrnet.features.dataset.groups import FILE
-from tbrnet.features.dataset.plan import Plan, Split
-from tbrnet.features.errors import UserError
-from tbrnet.features.outputs import digest, read_manifest
+from tbrnet.features.protocol.groups import FILE
+from tbrnet.features.protocol.plan import Plan, Split
+from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.files import digest, read_manifest
+from tbrnet.features.store.spec import FeatureSpec
 
 PROBE, SELECTED, BLEND = "linear", "selected", "+probe"
 PROBE_SETTINGS = ("retrain", "selection")
-CELLS = "cells"
+TRIALS_FOLDER = "cells"
 THUMBNAILS = "thumbnails.json"
 
 Arrays = dict[str, NDArray[Any]]
@@ -29,16 +30,25 @@ class Source:
     """A store or an encoder that a split's scores rest on."""
 
     name: str
-    recipe: dict[str, Any]
+    spec: FeatureSpec
     encoder_path: str | None = None  # relative to the run
     history: list[str] = field(default_factory=list)  # what its encoder was trained on
 
     @property
     def encoder(self) -> str:
         """Its name, as it stands beside a score."""
-        name = str(self.recipe["encoder"])
-        is_trained = "init" in self.recipe or any("trained on" in past for past in self.history)
+        name = self.spec.encoder
+        is_trained = self.spec.init or any("trained on" in past for past in self.history)
         return f"trained {name}" if is_trained else name
+
+    def to_json(self) -> dict[str, Any]:
+        content = {name: value for name, value in vars(self).items() if name != "spec"}
+        return content | {"recipe": self.spec.to_json()}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        rest = {name: value for name, value in content.items() if name != "recipe"}
+        return cls(spec=FeatureSpec.from_json(content["recipe"]), **rest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +82,7 @@ class RunSplit:
         parts = [described(part) for part in (split.train, split.val, split.test)]
         return cls(
             number=split.number,
-            key=digest([[source.recipe for source in sources], parts]),
+            key=digest([[source.spec.to_json() for source in sources], parts]),
             sources=sources,
             n_train=len(split.train),
             n_val=len(split.val),
@@ -93,8 +103,10 @@ class Row:
     settings: dict[str, Any]
 
     def key(self, split: RunSplit, seed: int) -> str:
-        """Name the cell. The probe draws nothing at random, so its seeds share one."""
-        return digest([split.key, self.decoder, self.settings, seed * (self.decoder != PROBE)])
+        """Name the trial. The probe draws nothing at random, so its seeds share one."""
+        if self.decoder == PROBE:
+            seed = 0
+        return digest([split.key, self.decoder, self.settings, seed])
 
     @property
     def is_blend(self) -> bool:
@@ -116,7 +128,7 @@ ANSWER = Row(name=SELECTED, decoder=SELECTED, settings={})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class Trial:
     """One trained model's results."""
 
     scores: NDArray[np.float32]  # (test video, class): probabilities
@@ -151,7 +163,7 @@ class Cell:
 class Manifest:
     classes: list[str]
     splits: list[RunSplit]
-    rows: list[Row]  # those that have cells
+    rows: list[Row]  # those that have trials
     seeds: int
     notes: list[str]
     failed: dict[str, str]  # the cause, by video
@@ -183,11 +195,14 @@ class Manifest:
         read = {0} if self.is_encoder else {part[0] for part in row.settings["selection"]["parts"]}
         return " + ".join(split.sources[number].encoder for number in sorted(read))
 
-    def cells(self) -> list[tuple[Row, RunSplit, int]]:
+    def trials(self) -> list[tuple[Row, RunSplit, int]]:
         return [(r, s, seed) for r in self.rows for s in self.splits for seed in range(self.seeds)]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        content = asdict(self)
+        for stored, split in zip(content["splits"], self.splits, strict=True):
+            stored["sources"] = [source.to_json() for source in split.sources]
+        return content
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -195,7 +210,7 @@ class Manifest:
         try:
             content["rows"] = [Row(**row) for row in content["rows"]]
             content["splits"] = [
-                RunSplit(**split | {"sources": [Source(**s) for s in split["sources"]]})
+                RunSplit(**split | {"sources": [Source.from_json(s) for s in split["sources"]]})
                 for split in content["splits"]
             ]
             return cls(**content)
@@ -203,8 +218,8 @@ class Manifest:
             raise UserError(f"{folder / 'run.json'} is damaged ({error}).") from error
 
 
-def cell_path(folder: Path, key: str) -> Path:
-    return folder / CELLS / f"{key}.safetensors"
+def trial_path(folder: Path, key: str) -> Path:
+    return folder / TRIALS_FOLDER / f"{key}.safetensors"
 
 
 def checksums(arrays: Arrays, facts: str) -> dict[str, int]:
@@ -232,7 +247,16 @@ def read_arrays(path: Path, prefix: str) -> tuple[Arrays, dict[str, Any]]:
 
 
 class Run:
-    """A finished run."""
+    """A finished run.
+
+    Args:
+        folder: The folder that `train_decoder`, `ablate` or `train_encoder` wrote.
+        manifest: For tbrnet's own use, while it writes the run.
+
+    Example:
+        >>> run = tbrnet.Run("out/run")
+        >>> run.manifest.classes, run.failed
+    """
 
     def __init__(self, folder: str | Path, manifest: Manifest | None = None) -> None:
         self.folder = Path(folder)
@@ -251,7 +275,7 @@ class Run:
         return self.manifest.rows if self.manifest.is_encoder else [ANSWER, *self.manifest.rows]
 
     def row_in(self, row: Row, split: RunSplit) -> Row:
-        """Return the row with cells that `row` stands for in one split."""
+        """Return the row with trials that `row` stands for in one split."""
         return self._selected[split.number] if row is ANSWER else row
 
     @cached_property
@@ -276,18 +300,18 @@ class Run:
 
         return max(rows, key=merit)
 
-    def cell(self, row: Row, split: RunSplit, seed: int) -> Cell:
+    def trial(self, row: Row, split: RunSplit, seed: int) -> Trial:
         key = self.row_in(row, split).key(split, seed)
-        arrays, facts = read_arrays(cell_path(self.folder, key), "test.")
-        return Cell(**{**facts, **arrays})
+        arrays, facts = read_arrays(trial_path(self.folder, key), "test.")
+        return Trial(**{**facts, **arrays})
 
     def weights(self, key: str) -> Arrays:
-        return read_arrays(cell_path(self.folder, key), "weights.")[0]
+        return read_arrays(trial_path(self.folder, key), "weights.")[0]
 
     def validation(self, row: Row, splits: list[RunSplit]) -> tuple[float, float] | None:
         """Return a row's mean validation top-1 and loss."""
-        cells = (self.cell(row, s, seed) for s in splits for seed in range(self.manifest.seeds))
-        pairs = [(cell.val_top1, cell.val_loss) for cell in cells if cell.val_top1 is not None]
+        trials = (self.trial(row, s, seed) for s in splits for seed in range(self.manifest.seeds))
+        pairs = [(trial.val_top1, trial.val_loss) for trial in trials if trial.val_top1 is not None]
         means = np.asarray(pairs, np.float64).mean(axis=0) if pairs else None
         return None if means is None else (float(means[0]), float(means[1]))
 

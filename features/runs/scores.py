@@ -1,4 +1,7 @@
-"""Scores, and intervals around them that resample whole groups."""
+"""Scores, and intervals around them that resample whole groups.
+
+scikit-learn's metrics give the same, but importing them would triple the time that a report takes.
+"""
 
 from dataclasses import dataclass
 
@@ -58,7 +61,7 @@ class Outcomes:
 def outcomes(run: Run, row: Row) -> Outcomes:
     splits, seeds = run.manifest.splits, range(run.manifest.seeds)
     correct = [
-        np.mean([run.cell(row, s, seed).scores.argmax(axis=1) == s.labels for seed in seeds], 0)
+        np.mean([run.trial(row, s, seed).scores.argmax(axis=1) == s.labels for seed in seeds], 0)
         for s in splits
     ]
     return Outcomes(
@@ -74,7 +77,7 @@ def pooled_mean_class(run: Run, row: Row) -> float:
     splits = run.manifest.splits
     labels = [label for split in splits for label in split.labels]
     by_seed = [
-        score(np.concatenate([run.cell(row, s, seed).scores for s in splits]), labels).mean_class
+        score(np.concatenate([run.trial(row, s, seed).scores for s in splits]), labels).mean_class
         for seed in range(run.manifest.seeds)
     ]
     return float(np.mean(by_seed))
@@ -109,8 +112,13 @@ def confident_mistakes(run: Run, row: Row) -> list[Mistake]:
     """Return the wrong answers with the highest probability, averaged over seeds."""
     classes, found = run.manifest.classes, {}
     for split in run.manifest.splits:
-        mean = np.mean([run.cell(row, split, s).scores for s in range(run.manifest.seeds)], axis=0)
+        mean = np.mean([run.trial(row, split, s).scores for s in range(run.manifest.seeds)], axis=0)
         for name, label, scores in zip(split.videos, split.labels, mean, strict=True):
             if (guess := int(scores.argmax())) != label:
                 found[name] = Mistake(name, classes[label], classes[guess], float(scores[guess]))
     return sorted(found.values(), key=lambda mistake: -mistake.probability)[:MISTAKES]
+
+
+def shown_videos(run: Run) -> list[str]:
+    """Return the videos whose pictures the report shows."""
+    return [*examples(run), *(mistake.video for mistake in confident_mistakes(run, run.rows[0]))]

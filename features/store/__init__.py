@@ -1,1 +1,1 @@
-"""The Zarr store of segment features."""
+"""The Zarr store of segment features, what made it, and its import and export."""

@@ -15,13 +15,13 @@ import zarr
 from numpy.typing import NDArray
 from zarr.core.sync import sync
 
-from tbrnet.features.dataset.lookalikes import LOOK_HEIGHT, LOOK_WIDTH
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import UserError, some
-from tbrnet.features.outputs import check_format
-from tbrnet.features.progress import progress
+from tbrnet.features.protocol.signatures import PERCEPTUAL_HEIGHT, PERCEPTUAL_WIDTH
+from tbrnet.features.runtime.errors import UserError, some
+from tbrnet.features.runtime.files import check_format
+from tbrnet.features.runtime.progress import progress
 from tbrnet.features.store.header import Header
-from tbrnet.features.store.place import Place
+from tbrnet.features.store.location import StoreLocation
 
 ROWS_A_CHUNK = 128  # in the arrays that are small for each video
 BLOCK_BYTES = 16 << 20
@@ -57,18 +57,18 @@ def finish_transfers() -> None:
         sync(others(), timeout=FINISH_SECONDS)
 
 
-def read_attributes(place: Place) -> dict[str, Any] | None:
+def read_attributes(location: StoreLocation) -> dict[str, Any] | None:
     """Return tbrnet's attributes, or None where there is no group of ours."""
     try:
-        group = json.loads(place.files.cat_file(place / "zarr.json"))
+        group = json.loads(location.files.cat_file(location / "zarr.json"))
     except FileNotFoundError, NotADirectoryError:
         return None
     except json.JSONDecodeError:
-        raise UserError(f"{place}/zarr.json is damaged. Restore it from a copy.") from None
+        raise UserError(f"{location}/zarr.json is damaged. Restore it from a copy.") from None
     except Exception as error:  # the S3 client's errors share no type with the system's
-        raise UserError(f"Can't read {place}: {error}") from None
+        raise UserError(f"Can't read {location}: {error}") from None
     ours = group.get("attributes", {}).get("tbrnet")
-    return None if ours is None else check_format(ours, "store", place)
+    return None if ours is None else check_format(ours, "store", location)
 
 
 class Store:
@@ -76,22 +76,26 @@ class Store:
 
     writable = False
 
-    def __init__(self, location: str | Path | Place) -> None:
-        self.place = location if isinstance(location, Place) else Place(location)
-        attributes = read_attributes(self.place)
+    def __init__(self, location: str | Path | StoreLocation) -> None:
+        self.location = location if isinstance(location, StoreLocation) else StoreLocation(location)
+        attributes = read_attributes(self.location)
         if attributes is None:
-            raise UserError(f"{self.place} is not a tbrnet store. `extract` or `import` makes one.")
+            raise UserError(
+                f"{self.location} is not a tbrnet store. `extract` or `import` makes one."
+            )
         self.attributes = attributes
-        self.group = zarr.open_group(self.place.for_zarr, mode="r+" if self.writable else "r")
+        self.group = zarr.open_group(self.location.for_zarr, mode="r+" if self.writable else "r")
         self._arrays: dict[str, zarr.Array[Any]] = {}
 
     @cached_property
     def header(self) -> Header:
         if "header" not in self.attributes:
-            raise UserError(f"{self.place} has no features yet. Repeat the command that began it.")
+            raise UserError(
+                f"{self.location} has no features yet. Repeat the command that began it."
+            )
         header = Header.from_json(self.attributes["header"])
         if header.fingerprint != self.attributes["header"]["fingerprint"]:
-            raise UserError(f"{self.place}/zarr.json is damaged. Restore it from a copy.")
+            raise UserError(f"{self.location}/zarr.json is damaged. Restore it from a copy.")
         return header
 
     def array(self, name: str) -> zarr.Array[Any]:
@@ -120,8 +124,8 @@ class Store:
             schema[name] = (segment | {f"{name}_feature": width}, header.dtype)
         if header.views:
             schema["views"] = ({"view": header.views} | segment | feature, header.dtype)
-        if self.has_looks:
-            schema["look"] = ({"pixel": LOOK_WIDTH * LOOK_HEIGHT}, "uint8")
+        if self.has_perceptual_signatures:
+            schema["look"] = ({"pixel": PERCEPTUAL_WIDTH * PERCEPTUAL_HEIGHT}, "uint8")
         if self.has_pictures:
             schema["times"] = (segment | {"edge": 2}, "float64")
             schema["thumbnail"] = ({}, str)
@@ -132,7 +136,9 @@ class Store:
         """Every row, with those that have left the videos' folder."""
         _ = self.header
         if self.attributes.get("updating"):
-            raise UserError(f"{self.place} is being updated, or was left so. Run `extract` again.")
+            raise UserError(
+                f"{self.location} is being updated, or was left so. Run `extract` again."
+            )
         return self.rows_so_far()
 
     def rows_so_far(self) -> list[Video]:
@@ -183,10 +189,11 @@ class Store:
     def rows_with_damaged_records(self) -> list[int]:
         """Return the rows of which a copy of the record, or the whole record, is lost."""
         videos, damaged = self.rows_so_far(), list[int]()
-        has_copy = "zarr.json" in self.place.names(RECORDS[1])  # format 1 has none
+        has_copy = "zarr.json" in self.location.names(RECORDS[1])  # format 1 has none
+        copies = RECORDS if has_copy else RECORDS[:1]
         for start in range(0, len(videos), ROWS_A_CHUNK):
             rows = range(start, min(len(videos), start + ROWS_A_CHUNK))
-            if not all(all(self._texts(name, rows)) for name in RECORDS[: 1 + has_copy]):
+            if not all(all(self._texts(name, rows)) for name in copies):
                 damaged += rows
         if self.attributes.get("updating"):  # then a blank is only not yet written
             damaged = []
@@ -246,7 +253,7 @@ class Store:
         elif name == "look":  # a dark video's is all zeros too
             is_blank = ~values.any(axis=1)
             for chunk in np.unique(chunks[is_blank]):
-                if not self.place.files.exists(self.place / f"look/c.{chunk}.0"):
+                if not self.location.files.exists(self.location / f"look/c.{chunk}.0"):
                     is_intact[chunks == chunk] = False
             is_intact &= ~np.isin(rows, self.marked_lost.get(name, []))
         return values, is_intact
@@ -274,7 +281,7 @@ class Store:
     def videos_folder(self) -> str | None:
         """Where the videos were at the last extraction."""
         folder = self.attributes.get("folder")
-        return folder and self.place.follow(folder)
+        return folder and self.location.follow(folder)
 
     def blocks(self, name: str, rows: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
         """Cut `rows` into runs that are quick to read and small to hold."""
@@ -285,10 +292,10 @@ class Store:
 
     @property
     def has_pictures(self) -> bool:
-        return "weights" in self.header.recipe
+        return self.header.spec.is_extracted
 
     @property
-    def has_looks(self) -> bool:
+    def has_perceptual_signatures(self) -> bool:
         """Whether it has `look`: it was extracted, or imported from an export that had it."""
         return self.has_pictures or self.header.imported_looks
 
@@ -299,6 +306,6 @@ class Store:
 
     def _damaged(self, what: str) -> DamagedError:
         return DamagedError(
-            f"{self.place} is damaged: {what}. Run `tbrnet inspect {self.place} --verify`, "
+            f"{self.location} is damaged: {what}. Run `tbrnet inspect {self.location} --verify`, "
             "and then `extract` again to redo what it finds."
         )

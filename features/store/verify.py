@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tbrnet.features.errors import some
-from tbrnet.features.progress import log
+from tbrnet.features.runtime.errors import some
+from tbrnet.features.runtime.progress import log
 from tbrnet.features.store.store import MIRRORS, RECORDS, Store
 from tbrnet.features.store.writer import Writer
 

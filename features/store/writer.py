@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from zarr.codecs import Crc32cCodec
 
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.errors import UserError, VideoError
-from tbrnet.features.outputs import PARTIAL, refuse_foreign, versioned
+from tbrnet.features.runtime.errors import UserError, VideoError
+from tbrnet.features.runtime.files import PARTIAL, refuse_foreign, versioned
 from tbrnet.features.store.header import Header
-from tbrnet.features.store.place import Place
+from tbrnet.features.store.location import StoreLocation
 from tbrnet.features.store.reconcile import reconcile
 from tbrnet.features.store.store import (
     MIRRORS,
@@ -34,7 +34,6 @@ from tbrnet.features.store.store import (
     to_record,
 )
 
-ENCODER_FOLDER = "encoder"
 EARLIER_FOLDER = "earlier"
 
 
@@ -44,28 +43,43 @@ class Extracted:
 
     arrays: dict[str, NDArray[Any]]  # `features`, and any other layers and `views`
     times: NDArray[np.float64]
-    look: NDArray[np.uint8]
+    perceptual_signature: NDArray[np.uint8]
     thumbnail: bytes
     signature: str
     is_reinterpreted: bool
 
     def by_array(self) -> dict[str, Any]:
         thumbnail = base64.b64encode(self.thumbnail).decode()
-        return self.arrays | {"times": self.times, "look": self.look, "thumbnail": thumbnail}
+        return self.arrays | {
+            "times": self.times,
+            "look": self.perceptual_signature,
+            "thumbnail": thumbnail,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filled:
-    """What an extraction or an import did."""
+    """What an extraction or an import did.
+
+    Attributes:
+        store: Where the store lies.
+        added: The number of videos that got features.
+        kept: The number that had them already.
+        failed: Why a video has none, by its name.
+        absent: Videos that were listed last time, and are not now. Their features stay.
+        changed: Videos that were edited, and so were extracted again.
+        misread: Videos that an earlier release misread, and so were extracted again.
+        mended: Videos that had a damaged array beside intact features.
+    """
 
     store: str
     added: int
-    kept: int  # were in the store already
-    failed: dict[str, str]  # the cause, by video
-    absent: list[str] = field(default_factory=list)  # were there last time; their features stay
-    changed: list[str] = field(default_factory=list)  # were edited, and so extracted again
-    misread: list[str] = field(default_factory=list)  # by an earlier release: extracted again
-    mended: list[str] = field(default_factory=list)  # had a damaged array beside intact features
+    kept: int
+    failed: dict[str, str]
+    absent: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    misread: list[str] = field(default_factory=list)
+    mended: list[str] = field(default_factory=list)
 
 
 def folder_of(listed: Sequence[Video]) -> Path | None:
@@ -87,24 +101,24 @@ class Writer(Store):
 
     @classmethod
     @contextmanager
-    def open(cls, location: str | Path) -> Iterator[Self]:
+    def open(cls, store: str | Path) -> Iterator[Self]:
         """Open a store, or begin one in a new or empty folder."""
-        place = Place(location)
-        if read_attributes(place) is None:
-            if place.files.isfile(place.root):
-                raise UserError(f"{place} is a file. A store is a folder.")
-            names = place.names()
-            refuse_foreign(place, [n for n in names if n != "record"], "store")
-            refuse_foreign(place, place.names("record") if "record" in names else [], "store")
-        with place.writing("record"):  # inside an array, where Zarr's readers don't look
-            if read_attributes(place) is None:
-                zarr.create_group(place.for_zarr, attributes={"tbrnet": versioned("store", {})})
-            if place.is_local:
-                for folder in ("", *place.names()):
-                    for leftover in Path(place / folder).glob(f"*{PARTIAL}"):
+        location = StoreLocation(store)
+        if read_attributes(location) is None:
+            if location.files.isfile(location.root):
+                raise UserError(f"{location} is a file. A store is a folder.")
+            names = location.names()
+            refuse_foreign(location, [n for n in names if n != "record"], "store")
+            refuse_foreign(location, location.names("record") if "record" in names else [], "store")
+        with location.writing("record"):  # inside an array, where Zarr's readers don't look
+            if read_attributes(location) is None:
+                zarr.create_group(location.for_zarr, attributes={"tbrnet": versioned("store", {})})
+            if location.is_local:
+                for folder in ("", *location.names()):
+                    for leftover in Path(location / folder).glob(f"*{PARTIAL}"):
                         leftover.unlink()
             try:
-                yield cls(place)
+                yield cls(location)
             except KeyboardInterrupt:
                 finish_transfers()  # none may outlast the lock
                 raise
@@ -117,17 +131,18 @@ class Writer(Store):
         """Change attributes. An empty value removes one."""
         attributes = {name: x for name, x in (self.attributes | changes).items() if x}
         if attributes != self.attributes or "header" in changes:
-            self.place.check_lease()
+            self.location.check_lease()
             self.group.attrs["tbrnet"] = versioned("store", attributes)
             self.attributes = attributes
 
     def set_header(self, header: Header) -> None:
         """Say what the features are. The first call makes the arrays."""
         self.header = header
-        for name in () if self.is_begun else self.schema():
-            # One that was made before a kill stays, as overwriting it would remove the lock.
-            if name != "record" or "zarr.json" not in self.place.names(name):
-                self._create(name, 0, overwrite=name != "record")
+        if not self.is_begun:
+            for name in self.schema():
+                # One that was made before a kill stays, as overwriting it would remove the lock.
+                if name != "record" or "zarr.json" not in self.location.names(name):
+                    self._create(name, 0, overwrite=name != "record")
         self.note(header=header.to_json())
 
     def _create(self, name: str, rows: int, *, overwrite: bool = False) -> None:
@@ -159,7 +174,7 @@ class Writer(Store):
                 count = self._row_count()
                 self.note(header=self.attributes["header"])
                 with suppress(FileNotFoundError):
-                    self.place.files.rm_file(self.place / f"{name}/zarr.json")
+                    self.location.files.rm_file(self.location / f"{name}/zarr.json")
                 self._create(name, count)
                 vars(self).pop("videos", None)
         if self.attributes.get("updating"):
@@ -190,13 +205,14 @@ class Writer(Store):
         else:
             lost = self.marked_lost
             self.note(lost=lost | {name: sorted({*lost.get(name, []), *rows})})
-        for row in rows if name in self.large_arrays() else ():
-            self._remove_chunk(name, row)
+        if name in self.large_arrays():
+            for row in rows:
+                self._remove_chunk(name, row)
 
     def _remove_chunk(self, name: str, chunk: int) -> None:
         key = ".".join(["c", str(chunk), *"0" * len(self.schema()[name][0])])
         with suppress(FileNotFoundError):
-            self.place.files.rm_file(self.place / f"{name}/{key}")
+            self.location.files.rm_file(self.location / f"{name}/{key}")
 
     def planned(self, listed: Sequence[Video]) -> list[Video]:
         """Return the rows as `update` would leave them."""
@@ -221,7 +237,7 @@ class Writer(Store):
         ]
         self._replace_rows(after)
         if self.has_pictures and (folder := folder_of(listed)):
-            self.note(folder=self.place.refer_to(str(folder)))
+            self.note(folder=self.location.refer_to(str(folder)))
 
     def forget(self, rows: Sequence[int]) -> None:
         """Mark rows as missing and erase their features, so that they are extracted again."""
@@ -243,7 +259,7 @@ class Writer(Store):
         added = sum(self.videos[row].status == "done" for row in tried)
         failed = {video.name: video.error for video in present if video.status == "failed"}
         return Filled(
-            store=str(self.place),
+            store=str(self.location),
             added=added,
             kept=len(present) - added - len(failed),
             failed=failed,
@@ -276,7 +292,7 @@ class Writer(Store):
         self.note(updating=False)
 
     def _write_records(self, chunk: int) -> None:
-        self.place.check_lease()
+        self.location.check_lease()
         rows = slice(chunk * ROWS_A_CHUNK, (chunk + 1) * ROWS_A_CHUNK)
         records = np.array(list(map(to_record, self.videos[rows])), object)
         for name in RECORDS:
@@ -292,7 +308,7 @@ class Writer(Store):
 
     def put(self, rows: Sequence[int], arrays: Mapping[str, Sequence[Any]]) -> None:
         """Store videos: `arrays` has, for each array, a value for each of `rows`."""
-        self.place.check_lease()
+        self.location.check_lease()
         for name, values in arrays.items():
             array = self.array(name)
             array.oindex[np.asarray(rows)] = np.asarray(values, array.dtype)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -14,12 +15,14 @@ from synthetic import moving_square, write_video
 
 import tbrnet
 from tbrnet import Extraction, Reading
-from tbrnet.extract import inference, samples, sourcing
-from tbrnet.extract.encoders import catalog, saved
-from tbrnet.extract.encoders.base import named_hash, seed_weights
+from tbrnet.extract import inference
+from tbrnet.extract.models.base import named_hash, seed_weights
+from tbrnet.extract.video import samples
 from tbrnet.extract.video.readers import Readers
-from tbrnet.features.errors import VideoError
-from tbrnet.features.outputs import digest
+from tbrnet.extract.weights import catalog, hub, loading, saved
+from tbrnet.extract.weights.warm_start import warm_start
+from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.runtime.files import digest
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import Writer
 
@@ -261,8 +264,10 @@ def warm_started(videos, tmp_path, monkeypatch):
     """A store with a warm start of its own and a run, and one more video to fit it on."""
     monkeypatch.setitem(catalog.TRAINABLE, "res-c3d", catalog.TRAINABLE["tiny"])
     monkeypatch.setattr(samples, "FRAMES", 19)
-    monkeypatch.setattr(sourcing, "weights_file", lambda _: None)
-    monkeypatch.setattr(sourcing, "warm_start", lambda net, x, *_: seed_weights(net, int(x.sum())))
+    monkeypatch.setattr(hub, "weights_file", lambda _: None)
+    monkeypatch.setattr(
+        warm_start, "warm_start", lambda net, x, *_: seed_weights(net, int(x.sum()))
+    )
     tbrnet.extract_features(videos, tmp_path / "s", reading=Reading(segments=2))
     return tmp_path / "s", new_clip(videos / "right/new.mp4")
 
@@ -294,7 +299,7 @@ def test_a_refit_that_is_cut_short_loses_nothing(warm_started, videos, monkeypat
         raise OSError("No space left on device")
 
     store, _ = warm_started
-    before, recipe = features(store), Store(store).header.recipe
+    before, spec = features(store), Store(store).header.spec
     for owner, step, kept in ((saved, "save", ""), (Writer, "set_header", "earlier/1")):
         with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
             patch.setattr(owner, step, full)
@@ -302,7 +307,7 @@ def test_a_refit_that_is_cut_short_loses_nothing(warm_started, videos, monkeypat
         assert (features(store / kept) == before).all()
     assert tbrnet.extract_features(videos, store, extraction=Extraction(refit=True)).added == 19
     assert (features(store / "earlier/1") == before).all()
-    assert sourcing.reopen(recipe, str(store / "encoder")).weights == recipe["weights"]
+    assert loading.reopen(spec, str(store / "encoder")).weights == spec.weights
 
 
 def typed_encoder(factor):
@@ -348,9 +353,8 @@ def test_where_the_code_cannot_be_compared_the_features_are(videos, tmp_path, mo
         sampling |= {"crop_share": 0.875, "flow_stack": 1, "flow_bound": 20.0, "fps": 25.0}
         weights = digest([named_hash({}, None), None, sampling | {"region": None}])
         with Writer.open(store) as writer:
-            del writer.header.recipe["code"]
-            writer.header.recipe["weights"] = weights
-            writer.set_header(writer.header)
+            spec = replace(writer.header.spec, code=None, weights=weights)
+            writer.set_header(replace(writer.header, spec=spec))
         as_format_1(store)
     else:
         monkeypatch.setattr(cv2, "__version__", "99.0")

@@ -1,0 +1,1 @@
+"""From stored features to what a decoder reads."""

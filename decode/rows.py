@@ -1,0 +1,72 @@
+"""From a decoder's settings to the rows of a run, and back."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Self
+
+from tbrnet.decode.data.inputs import Inputs, Selection
+from tbrnet.decode.models.catalog import Factory
+from tbrnet.decode.settings import DecoderTraining
+from tbrnet.features.protocol.plan import Split
+from tbrnet.features.runs.run import BLEND, PROBE, PROBE_SETTINGS, Row, RunSplit
+from tbrnet.features.runtime.definitions import code_digest
+from tbrnet.features.runtime.files import digest
+from tbrnet.features.runtime.progress import log
+
+PROJECTION_SETTINGS = ("retrain", "selection", "width")
+#: These are stored as the row's decoder, its selection of layers, and the views that it draws.
+FOLDED_IN = ("decoder", "layers", "stores", "pool_segments", "use_views", "mirror")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    """What a row's stored settings say."""
+
+    training: DecoderTraining  # resolved
+    selection: Selection
+    views: int  # augmented views that it trains on
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        names = {setting.name for setting in fields(DecoderTraining)}
+        given = {name: value for name, value in row.settings.items() if name in names}
+        return cls(
+            training=DecoderTraining(decoder=row.decoder, **given),
+            selection=Selection.from_json(row.settings["selection"]),
+            views=row.settings.get("views", 0),
+        )
+
+
+def projection_key(row: Row, split: RunSplit) -> str:
+    """Name the projection, which all rows with the same inputs and width share."""
+    return digest([split.key, {name: row.settings[name] for name in PROJECTION_SETTINGS}])
+
+
+def rows_for(
+    name: str, settings: DecoderTraining, inputs: Inputs, split: Split, factory: Factory | None
+) -> list[Row]:
+    """Return a decoder's row, and then its blend with the probe if that is wanted."""
+    selection = Selection.of(inputs.stores, settings)
+    settings = settings.resolved(len(split.train), sum(selection.widths), not len(split.test))
+    values = asdict(settings) | {"selection": selection.to_json()}
+    if settings.decoder == PROBE:
+        values = {key: values[key] for key in PROBE_SETTINGS}
+        return [Row(name=name, decoder=PROBE, settings=values)]
+    for key in FOLDED_IN:
+        del values[key]
+    mirror = settings.mirror
+    if settings.use_views and any(inputs.mirrored_views(selection)):
+        if mirror is None:  # format 1 mirrored its views unasked
+            mirror = any(store.header.spec.mirror for store in inputs.stores)
+        if not mirror:
+            log.info(
+                "The store's mirrored views are left out. If no class is a direction: --mirror."
+            )
+        values["mirror"] = mirror
+    values["views"] = len(inputs.views(selection, bool(mirror))) if settings.use_views else 0
+    if factory is not None:
+        values["code"] = code_digest(factory)
+    elif settings.preset == "paper":
+        values["dropout_on"] = "states"
+    alone = Row(name=name, decoder=settings.decoder, settings=values | {"add_probe": False})
+    blend = Row(name=name + BLEND, decoder=settings.decoder, settings=values)
+    return [alone, blend] if settings.add_probe else [alone]

@@ -1,1 +1,0 @@
-"""The networks that turn a segment into a feature."""

@@ -1,1 +1,0 @@
-"""Faster forms of an encoder's layers, derived from its weights."""

@@ -1,1 +1,0 @@
-"""Features out to HDF5 and .npy files, and in from them."""

@@ -1,0 +1,1 @@
+"""Which videos train, validate and test: groups, folds and the leak guard."""

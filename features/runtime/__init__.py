@@ -1,0 +1,1 @@
+"""What every layer runs on: errors, options, atomic files, progress, devices, threads, Dask."""

@@ -1,0 +1,1 @@
+"""Labelling new videos with what a run has learned."""
