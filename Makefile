@@ -23,7 +23,7 @@ test: $(BIN)/tbrnet
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p tbrnet
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(BIN)/tbrnet
 	TBRNET_REQUIRE_GPU=1 $(BIN)/pytest -k cuda

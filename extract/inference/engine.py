@@ -202,7 +202,8 @@ class Inference:
         stream = iter(clips)
         count = max(1, GPU_SEGMENTS // (self.sampling.segments * len(self.crops)))
         batches = iter(lambda: list(itertools.islice(stream, count)), [])
-        # With two threads, one batch is cropped and copied while the other is encoded.
-        threads = 2 if self.device.type == "cuda" else 1
-        for encoded in map_ahead(self.encode, batches, threads):
-            yield from encoded
+        if self.device.type == "cuda":  # one batch is cropped and copied while the other is encoded
+            results = map_ahead(self.encode, batches, 2)
+        else:
+            results = map(self.encode, batches)
+        yield from itertools.chain.from_iterable(results)

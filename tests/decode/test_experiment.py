@@ -39,22 +39,22 @@ def test_order_alone_is_learned_by_the_decoder_and_not_by_the_probe(tmp_path):
     assert scores["bilstm-attention-shortcut"] > 95 and scores["linear"] < 65
 
 
-def test_table_4_narrows_once_a_split_and_resumes(store, tmp_path, monkeypatch):
-    real_put, real_narrowed, puts, narrowings = RunWriter.put, Preparation.narrowed, [], []
+def test_table_4_projects_once_a_split_and_resumes(store, tmp_path, monkeypatch):
+    real_put, real_projected, puts, projections = RunWriter.put, Preparation.projected, [], []
 
-    def put(writer, key, cell, weights):
-        if cell and len(puts) == 5:
+    def put(writer, key, trial, weights):
+        if trial and len(puts) == 5:
             puts.append("killed")
             raise KeyboardInterrupt
-        real_put(writer, key, cell, weights)
-        puts.extend([key] if cell else [])
+        real_put(writer, key, trial, weights)
+        puts.extend([key] if trial else [])
 
     settings = {"training": replace(ALONE, retrain=False), **ONE}
     monkeypatch.setattr(
-        Preparation, "narrowed", lambda *a, **k: narrowings.append(1) or real_narrowed(*a, **k)
+        Preparation, "projected", lambda *a, **k: projections.append(1) or real_projected(*a, **k)
     )
     whole = tbrnet.ablate(store, tmp_path / "whole", **settings)
-    assert len(narrowings) == 1
+    assert len(projections) == 1
     assert list(top1(whole)) == ["selected", *TABLE_4, "linear"] and min(top1(whole).values()) > 90
     monkeypatch.setattr(RunWriter, "put", put)
     with pytest.raises(KeyboardInterrupt):

@@ -18,7 +18,6 @@ from tbrnet.extract.models.base import seed_weights
 from tbrnet.extract.store_encoder import extract_on
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights import catalog, hub
-from tbrnet.extract.weights.warm_start import warm_start
 from tbrnet.features.dataset import identity
 from tbrnet.features.store.store import Store
 from tbrnet.features.store.writer import Writer
@@ -78,7 +77,7 @@ def test_views_and_layers_leave_the_feature_as_it_is(shared_videos, shared_out, 
     run = tbrnet.ablate(
         tmp_path / "s", tmp_path / "run", sweep=sweep, protocol=tbrnet.Protocol(split=1)
     )
-    assert [row.settings.get("views") for row in run.manifest.rows] == [2, 0, None, None]
+    assert [row.settings.get("views") for row in run.manifest.rows] == [2, 2, 0, 0, None, None]
 
 
 class Drift(tbrnet.Encoder):
@@ -143,7 +142,8 @@ def test_the_warm_start_stays_with_its_store_until_outgrown(videos, tmp_path, mo
     monkeypatch.setitem(catalog.TRAINABLE, "res-c3d", catalog.TRAINABLE["tiny"])
     monkeypatch.setattr(hub, "weights_file", lambda _: None)
     monkeypatch.setattr(
-        warm_start, "warm_start", lambda net, rgb, *_: seed_weights(net, int(rgb.sum()))
+        "tbrnet.extract.weights.warm_start.warm_start",
+        lambda net, rgb, *_: seed_weights(net, int(rgb.sum())),
     )
     monkeypatch.setattr("tbrnet.extract.extraction.OUTGROWN", 3)
     store, reading = tmp_path / "s", Reading(segments=1)

@@ -15,12 +15,12 @@ from synthetic import moving_square, write_video
 
 import tbrnet
 from tbrnet import Extraction, Reading
-from tbrnet.extract import inference
+from tbrnet.extract.inference import engine
+from tbrnet.extract.inference.engine import Inference
 from tbrnet.extract.models.base import named_hash, seed_weights
 from tbrnet.extract.video import samples
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights import catalog, hub, loading, saved
-from tbrnet.extract.weights.warm_start import warm_start
 from tbrnet.features.runtime.errors import VideoError
 from tbrnet.features.runtime.files import digest
 from tbrnet.features.store.store import Store
@@ -153,7 +153,7 @@ def test_format_1_without_its_records_still_exports_but_gives_no_score(own, tmp_
 
 
 def test_an_encoders_folder_is_verified_as_a_run_too(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "formats/1/encoder", tmp_path / "e")
+    folder = shutil.copytree(Path(__file__).parents[2] / "formats/1/encoder", tmp_path / "e")
     assert tbrnet.inspect(folder)["format"] == 1
     cell = next(folder.glob("cells/*"))
     cell.write_bytes(cell.read_bytes()[:20])
@@ -189,7 +189,7 @@ def test_format_1_gets_its_signatures_once_and_keeps_its_bits(own, monkeypatch):
     before = arrays(store)
     as_format_1(store)
     assert tbrnet.inspect(store)["format"] == 1
-    monkeypatch.setattr(inference.Inference, "layers", None)
+    monkeypatch.setattr(Inference, "layers", None)
     with monkeypatch.context() as broken:
         broken.setattr(Readers, "read", lambda *_: VideoError("no"))
         assert tbrnet.extract_features(clips, store).kept == 6
@@ -200,9 +200,9 @@ def test_format_1_gets_its_signatures_once_and_keeps_its_bits(own, monkeypatch):
 
 
 def upgrade_opencv(monkeypatch, change):
-    real = inference.as_input
+    real = engine.as_input
     monkeypatch.setattr(cv2, "__version__", "99.0")
-    monkeypatch.setattr(inference, "as_input", lambda *given: change(*real(*given)))
+    monkeypatch.setattr(engine, "as_input", lambda *given: change(*real(*given)))
 
 
 def test_what_format_1_misread_is_redone_and_is_no_drift(cli, own):
@@ -266,7 +266,8 @@ def warm_started(videos, tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "FRAMES", 19)
     monkeypatch.setattr(hub, "weights_file", lambda _: None)
     monkeypatch.setattr(
-        warm_start, "warm_start", lambda net, x, *_: seed_weights(net, int(x.sum()))
+        "tbrnet.extract.weights.warm_start.warm_start",
+        lambda net, x, *_: seed_weights(net, int(x.sum())),
     )
     tbrnet.extract_features(videos, tmp_path / "s", reading=Reading(segments=2))
     return tmp_path / "s", new_clip(videos / "right/new.mp4")

@@ -17,11 +17,12 @@ from tbrnet.extract.training.learner import Learner
 from tbrnet.extract.training.recipe import recipe_for
 from tbrnet.extract.training.teacher import Teacher
 from tbrnet.extract.video.readers import Readers
-from tbrnet.extract.weights import catalog, hub, saved
+from tbrnet.extract.weights import catalog, hub
 from tbrnet.features.dataset import identity
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.protocol.planning import Planner
 from tbrnet.features.runtime.errors import VideoError
+from tbrnet.features.store.encoder_folder import EncoderManifest
 
 TINY = EncoderTraining(preset="tiny", epochs=2, draws=2, batch_size=8)
 BY_TAKE = Protocol(group_by=r"take\d", folds=3)
@@ -90,7 +91,7 @@ def test_a_killed_training_resumes_to_the_same_weights(
 def test_the_cache_changes_no_result_and_keeps_its_limit(
     trained, shared_videos, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("tbrnet.extract.training.cache.SPARE_BYTES", 0)  # the disk may be small
+    monkeypatch.setattr("tbrnet.extract.training.data.SPARE_BYTES", 0)  # the disk may be small
     train(shared_videos, tmp_path / "e", cache=tmp_path, cache_limit=0.001)
     assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("clip-*")) <= 1e6
     torch.testing.assert_close(weights(tmp_path / "e"), weights(trained), rtol=0, atol=0)
@@ -189,7 +190,7 @@ def test_after_a_nan_no_process_leaves_before_the_weights_are_kept(
 
 def test_frozen_stages_stay_as_they_were(trained, shared_videos, tmp_path):
     train(shared_videos, tmp_path, Protocol(), init=trained, frozen_stages=3)
-    assert saved.provenance_of(tmp_path)[-1].group_by == BY_TAKE.group_by
+    assert EncoderManifest.read(tmp_path).provenance[-1].group_by == BY_TAKE.group_by
     changed = {
         n.split(".")[1]
         for n, x in weights(tmp_path).items()
@@ -221,7 +222,7 @@ def test_a_trained_encoder_is_not_taken_for_its_name(trained, shared_videos, tmp
     with pytest.raises(tbrnet.OptionError, match=r"\./tiny"):
         tbrnet.extract_features(shared_videos, "other", encoder="tiny")
     tbrnet.export_features("s", "npy")
-    (tmp_path / "npy/take0_up.mp4.npy").rename(tmp_path / "npy/other.npy")
+    np.save("npy/other.npy", np.load("npy/take0_up.mp4.npy"))  # which drops its record
     with pytest.raises(tbrnet.UserError, match="Restore the names"):
         tbrnet.import_features("npy", "back")
 

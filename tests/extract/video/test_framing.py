@@ -20,12 +20,15 @@ def seen(path, segment=None, **settings):
     return rgb.astype(int), flow / 8
 
 
-def test_a_small_subject_fills_the_square_wherever_it_is(tmp_path):
-    action = list(moving_square("up", 0, 16, 120, 160))
-    videos = [write_video(tmp_path / f"{k}.mkv", in_corner(action, k), "ffv1") for k in (0, 3, 6)]
-    for video in videos:  # the subject is under 1.5% of the frame
-        assert (seen(video)[1][..., 1] < -2).mean() > 0.08
-    assert (seen(videos[0], framing="centre")[1][..., 1] < -2).mean() < 0.02
+@pytest.mark.parametrize("place", [0, 3, 6])
+def test_a_small_subject_is_enlarged_wherever_it_is(tmp_path, place):
+    action = np.full((16, 120, 160, 3), 100, np.uint8)
+    for time, frame in enumerate(action):  # 0.8% of the whole frame
+        frame[70 - 2 * time : 100 - 2 * time, 20:50] = 255
+    video = write_video(tmp_path / "a.mkv", in_corner(action, place), "ffv1")
+    share = (seen(video)[0] > 240).all(axis=-1).mean()
+    assert share == pytest.approx((30 * 2.5 * 0.94 / 252) ** 2, rel=0.2)
+    assert (seen(video, framing="squeeze")[0] > 240).all(axis=-1).mean() < 0.01
 
 
 @pytest.mark.parametrize("framing", ["follow", "squeeze"])

@@ -9,7 +9,7 @@ from tbrnet.extract.training.data import cache_folder
 from tbrnet.features.dataset.listing import list_videos, names_several
 from tbrnet.features.dataset.matching import apply_splits
 
-FORMAT_1 = Path(__file__).parents[1] / "formats/1"
+FORMAT_1 = Path(__file__).parents[2] / "formats/1"
 
 
 def tree(root, *names):

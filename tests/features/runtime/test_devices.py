@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from tbrnet.extract import inference
+from tbrnet.extract.inference.engine import Inference
 from tbrnet.extract.settings import Variant
 from tbrnet.extract.weights import catalog
 from tbrnet.features.runtime import devices
@@ -70,14 +70,14 @@ def test_inference_is_exact_whatever_the_caller_has_set():
     encoder = catalog.build("tiny", Variant())
     encoder.register_forward_hook(lambda *_: seen.append(matmul.fp32_precision))
     with torch.backends.flags(fp32_precision="bf16"):
-        inference.Inference(encoder, encoder.sampling)
+        Inference(encoder, encoder.sampling)
         assert (seen, matmul.fp32_precision) == (["ieee"], "bf16")
     assert matmul.fp32_precision == "none"  # it still follows the wider setting
 
 
 def test_only_the_calling_thread_uses_an_apple_gpu(monkeypatch):
     encoder = catalog.build("tiny", Variant())
-    fast = inference.Inference(encoder, encoder.sampling)
+    fast = Inference(encoder, encoder.sampling)
     fast.device = torch.device("mps")
     monkeypatch.setattr(fast, "encode", lambda clips: [threading.get_ident()] * len(clips))
     assert list(fast.map(range(40))) == [threading.get_ident()] * 40

@@ -253,7 +253,7 @@ def test_ctrl_c_is_one_line(tmp_path):
 
 
 def test_an_export_of_format_1_is_the_same_export(tmp_path):
-    old = shutil.copytree(Path(__file__).parents[1] / "formats/1", tmp_path / "old")
+    old = shutil.copytree(Path(__file__).parents[2] / "formats/1", tmp_path / "old")
     assert tbrnet.import_features(old / "export/left", tmp_path / "part").added == 4
     assert Store(tmp_path / "part").header.provenance == Store(old / "store").header.provenance
     assert Store(tmp_path / "part").knows_files

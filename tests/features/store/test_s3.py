@@ -11,7 +11,7 @@ from moto.server import ThreadedMotoServer
 import tbrnet
 from tbrnet.extract.models.base import seed_weights
 from tbrnet.extract.settings import Variant
-from tbrnet.extract.weights import loading
+from tbrnet.extract.weights import loading, saved
 from tbrnet.features.store.generations import keep_generation
 from tbrnet.features.store.location import Lease
 from tbrnet.features.store.store import Store
@@ -62,10 +62,10 @@ def test_every_command_takes_a_store_on_s3(cli, bucket, shared_videos, shared_ou
 
     with Writer.open(store) as writer:
         assert "Another process" in cli("extract", shared_videos, store, status=1).stderr
-        loading.keep_with(writer, tiny := loading.load_encoder("tiny", Variant()))
+        saved.keep_with(writer, tiny := loading.load_encoder("tiny", Variant()))
         earlier = keep_generation(writer, with_features=True)
         seed_weights(tiny.network, 1)
-        loading.keep_with(writer, replace(tiny, weights=tiny.network.weights_hash()))
+        saved.keep_with(writer, replace(tiny, weights=tiny.network.weights_hash()))
     assert (Store(earlier).read("features", [3]) == local.read("features", [3])).all()
     assert loading.reopen(local.header.spec, f"{store}/encoder").weights == tiny.weights
     with pytest.raises(tbrnet.UserError, match="not a tbrnet store"):
