@@ -2,7 +2,7 @@
 
 python benchmarks/framings.py ENCODER UCF10 WEIZMANN UTD SCRATCH
 
-Each set is scored as it is and off-centre, by a ridge classifier on three segments, with whole
+Each set is scored as it is and off-centre, by a ridge classifier on two segments, with whole
 groups left out. The test videos of each set's first split are not used.
 """
 
@@ -29,7 +29,7 @@ from tbrnet.features.runtime.devices import map_on_cores
 
 # Which files, their group, and the folds.
 SETS = {
-    "ucf10": (r"_g(0[89]|[12]\d)", r"_g\d\d", 9),
+    "ucf10": (r"_g(0[89]|1[0-7])", r"_g\d\d", 10),
     "weizmann": (r"^(?!daria)", r"^[a-z]+", 8),
     "utd": (r"s[1357]_t1", r"s\d", 4),
 }
@@ -78,7 +78,7 @@ def top1(x, files, pattern, folds):
 
 def compare(encoder, roots, scratch, framings):
     network = saved.load(Path(encoder)).network
-    inference = Inference(network, replace(network.sampling, segments=3, spacing="distinct"))
+    inference = Inference(network, replace(network.sampling, segments=2, spacing="distinct"))
     sets = []
     for root, (name, (wanted, pattern, folds)) in zip(roots, SETS.items(), strict=True):
         moved = Path(scratch, name)
