@@ -1,3 +1,5 @@
+from .config import read_config as read_config
+from .decode.data.dataset import open_features as open_features
 from .decode.report.page import Report as Report
 from .decode.report.page import report as report
 from .decode.report.page import summarise as summarise
@@ -26,7 +28,12 @@ from .features.store.importing import import_features as import_features
 from .features.store.spec import Sampling as Sampling
 from .features.store.writer import Filled as Filled
 from .pipeline import run as run
-from .prediction.predict import Prediction as Prediction
+from .prediction.answers import Prediction as Prediction
+from .prediction.answers import as_table as as_table
+from .prediction.bundle import bundle as bundle
+from .prediction.evaluation import evaluate as evaluate
+from .prediction.model import Model as Model
+from .prediction.model import load as load
 from .prediction.predict import predict as predict
 
 __version__: str

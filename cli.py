@@ -38,20 +38,38 @@ from tbrnet.extract.settings import (
 from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runtime.command_line import SectionedCommand, options, take
 from tbrnet.features.runtime.errors import OptionError, UserError
-from tbrnet.features.runtime.options import flag
+from tbrnet.features.runtime.options import Settings, flag
 
 # In `run`, the decoder keeps these names, and the encoder's are --encoder-epochs and so on.
 ENCODER_NAMES = {
     n: f"encoder_{n}" for n in ("epochs", "patience", "batch_size", "learning_rate", "seed")
 }
 DECODER_NAMES = {"pool_segments": "segments"}
+STAGE_ONE: dict[str, Any] = {"variant": Variant, "reading": Reading, "hardware": Hardware}
+STAGE_TWO: dict[str, Any] = {"protocol": Protocol, "running": Running}
 
 
-def stage_one(given: dict[str, Any]) -> dict[str, Any]:
-    groups = {"variant": Variant, "reading": Reading, "hardware": Hardware}
-    return {"encoder": given["encoder"]} | {
-        name: take(group, given) for name, group in groups.items()
-    }
+def arguments(command: str, config: str | None, **groups: type[Settings]) -> dict[str, Any]:
+    """Return a Python call's settings: those of `config`, overruled by any that were typed."""
+    taken = tbrnet.read_config(config, command) if config else {}
+    names = DECODER_NAMES if command == "train-decoder" else {}
+    taken |= {name: take(group, taken.get(name), names) for name, group in groups.items()}
+    if encoder := click.get_current_context().params.get("encoder"):
+        taken["encoder"] = encoder
+    return taken
+
+
+def with_source(settings: dict[str, Any], name: str, typed: Any) -> dict[str, Any]:
+    """Add the videos or the stores, which `--config` may have given."""
+    if not (typed or name in settings):
+        raise OptionError(f"Give the {name}, and then the folder for the results.")
+    return settings | {name: typed or settings[name]}
+
+
+def one_or_none(paths: tuple[str, ...]) -> str | None:
+    if len(paths) > 1:
+        raise OptionError(f"Give one folder or list of videos, not {len(paths)}.")
+    return paths[0] if paths else None
 
 
 def finish(failed: Mapping[str, str]) -> None:
@@ -130,6 +148,15 @@ encoder_option = click.option(
     "--encoder", metavar="NAME|PATH", help=f"{ENCODERS}, or an encoder's folder."
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a finished result.")
+config_option = click.option(
+    "--config", metavar="TOML", help="Repeat a run's experiment.toml. Options overrule it."
+)
+decoder_option = click.option(
+    "--decoder", metavar="NAME", help="A row of the run. By default, selected."
+)
+moved_encoder_option = click.option(
+    "--encoder", "encoders", metavar="PATH", multiple=True, help="Its encoder, if that has moved."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -146,48 +173,49 @@ def main() -> None:
 
 
 @main.command(first=["labels", "splits", "group_by", "folds", "final", "device"])
-@click.argument("videos")
+@click.argument("videos", metavar="VIDEOS", nargs=-1)
 @click.argument("out")
 @encoder_option
+@config_option
 @options(Protocol, Variant, Reading, Extraction, Hardware, DecoderTraining, Running)
 @click.option("--train-encoder", is_flag=True, help="Train an encoder for each split first.")
 @options(EncoderTraining, names=ENCODER_NAMES, skip=["preset", "mirror"])
 @overwrite_option
-def run(videos: str, out: str, train_encoder: bool, overwrite: bool, **given: Any) -> None:
+def run(
+    videos: tuple[str, ...], out: str, config: str | None, overwrite: bool, **given: Any
+) -> None:
     """Extract, train a decoder and write a report, all into OUT."""
-    encoder_training = take(EncoderTraining, given, ENCODER_NAMES)
-    unset = asdict(EncoderTraining(preset=given["preset"], mirror=given["mirror"]))
-    for name, value in encoder_training.given().items():
-        if value != unset[name] and not train_encoder:
-            raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
-    settings: dict[str, Any] = stage_one(given) | {
-        "extraction": take(Extraction, given),
-        "protocol": take(Protocol, given),
-        "training": take(DecoderTraining, given),
-        "running": take(Running, given),
-        "train_encoder": encoder_training if train_encoder else None,
-    }
-    summary = tbrnet.run(videos, out, overwrite=overwrite, **settings)
+    groups = STAGE_ONE | STAGE_TWO | {"extraction": Extraction, "training": DecoderTraining}
+    settings = with_source(arguments("run", config, **groups), "videos", one_or_none(videos))
+    encoder_training = take(EncoderTraining, settings.get("train_encoder"), ENCODER_NAMES)
+    if given["train_encoder"] or "train_encoder" in settings:
+        settings["train_encoder"] = encoder_training
+    else:
+        unset = asdict(EncoderTraining(preset=given["preset"], mirror=given["mirror"]))
+        for name, value in encoder_training.given().items():
+            if value != unset[name]:
+                raise OptionError(f"{flag(ENCODER_NAMES.get(name, name))} needs --train-encoder.")
+    summary = tbrnet.run(out=out, overwrite=overwrite, **settings)
     if os.environ.get("RANK", "0") == "0":
         click.echo(f"{summary}\nReport: {summary.path}")
         finish(summary.failed)
 
 
 @main.command("train-encoder", first=["init", "epochs", "splits", "split", "group_by", "device"])
-@click.argument("videos")
+@click.argument("videos", metavar="VIDEOS", nargs=-1)
 @click.argument("folder", metavar="ENCODER")
+@config_option
 @click.option("--encoder", metavar="NAME", help="res-c3d, c3d, tiny, stinp-1 or stinp-2.")
 @options(EncoderTraining, Protocol, Variant, Reading, Hardware)
 @overwrite_option
-def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> None:
+def train_encoder(
+    videos: tuple[str, ...], folder: str, config: str | None, overwrite: bool, **_: Any
+) -> None:
     """Train stage one on one split, and score its own classifiers."""
-    settings: dict[str, Any] = {
-        "training": take(EncoderTraining, given),
-        "protocol": take(Protocol, given),
-    }
-    trained = tbrnet.train_encoder(
-        videos, folder, overwrite=overwrite, **stage_one(given) | settings
-    )
+    groups = STAGE_ONE | {"training": EncoderTraining, "protocol": Protocol}
+    settings = arguments("train-encoder", config, **groups)
+    settings = with_source(settings, "videos", one_or_none(videos))
+    trained = tbrnet.train_encoder(folder=folder, overwrite=overwrite, **settings)
     if os.environ.get("RANK", "0") == "0":
         show(trained)
         finish(trained.failed)
@@ -199,40 +227,48 @@ def train_encoder(videos: str, folder: str, overwrite: bool, **given: Any) -> No
 @encoder_option
 @options(Extraction, Variant, Reading, Hardware)
 @click.option("--overwrite", is_flag=True, help="With --refit: don't keep the old features.")
-def extract(videos: str, store: str, overwrite: bool, **given: Any) -> None:
+def extract(videos: str, store: str, overwrite: bool, **_: Any) -> None:
     """Store the features of every video that STORE lacks."""
-    settings: dict[str, Any] = stage_one(given) | {"extraction": take(Extraction, given)}
+    settings = arguments("extract", None, extraction=Extraction, **STAGE_ONE)
     show_filled(tbrnet.extract_features(videos, store, overwrite=overwrite, **settings))
 
 
 @main.command("train-decoder", first=["decoder", "labels", "splits", "group_by", "folds", "final"])
-@click.argument("paths", metavar="STORE...", nargs=-1, required=True)
+@click.argument("paths", metavar="STORE...", nargs=-1)
 @click.argument("run")
+@config_option
 @options(DecoderTraining, Running, Protocol, names=DECODER_NAMES)
 @overwrite_option
-def train_decoder(paths: tuple[str, ...], run: str, overwrite: bool, **given: Any) -> None:
-    """Train and score a decoder, and the linear probe. Several stores are joined."""
-    training = take(DecoderTraining, given, DECODER_NAMES)
-    settings: dict[str, Any] = {"protocol": take(Protocol, given), "running": take(Running, given)}
-    show(tbrnet.train_decoder(paths, run, training=training, overwrite=overwrite, **settings))
+def train_decoder(
+    paths: tuple[str, ...], run: str, config: str | None, overwrite: bool, **_: Any
+) -> None:
+    """Train and score a decoder, beside the baselines. Several stores are joined."""
+    settings = arguments("train-decoder", config, training=DecoderTraining, **STAGE_TWO)
+    show(
+        tbrnet.train_decoder(run=run, overwrite=overwrite, **with_source(settings, "store", paths))
+    )
 
 
 @main.command(first=["decoder", "labels", "splits", "group_by", "seeds"])
-@click.argument("paths", metavar="STORE...", nargs=-1, required=True)
+@click.argument("paths", metavar="STORE...", nargs=-1)
 @click.argument("run")
+@config_option
 @click.option("--sweep", metavar="TOML", help="A file of lines such as: hidden = [64, 128]")
 @options(DecoderTraining, names=DECODER_NAMES, sweep=True)
 @options(Running, Protocol)
 @overwrite_option
 def ablate(
-    paths: tuple[str, ...], run: str, sweep: str | None, overwrite: bool, **given: Any
+    paths: tuple[str, ...], run: str, config: str | None, overwrite: bool, **given: Any
 ) -> None:
     """Compare decoders and settings: the paper's Table 4, or every combination given."""
-    names = [DECODER_NAMES.get(setting.name, setting.name) for setting in fields(DecoderTraining)]
-    axes = {name: [x for values in given[name] for x in values] for name in names if given[name]}
-    settings: dict[str, Any] = {"protocol": take(Protocol, given), "running": take(Running, given)}
-    axes = (tbrnet.read_sweep(sweep) if sweep else {}) | axes
-    show(tbrnet.ablate(paths, run, sweep=axes, overwrite=overwrite, **settings))
+    settings = with_source(arguments("ablate", config, **STAGE_TWO), "store", paths)
+    sweep = settings.pop("sweep", {})
+    if given["sweep"]:
+        sweep |= tbrnet.read_sweep(given["sweep"])
+    for setting in fields(DecoderTraining):
+        if typed := given[name := DECODER_NAMES.get(setting.name, setting.name)]:
+            sweep[name] = [value for values in typed for value in values]
+    show(tbrnet.ablate(run=run, sweep=sweep, overwrite=overwrite, **settings))
 
 
 @main.command()
@@ -245,16 +281,11 @@ def report(runs: tuple[str, ...], out: str | None) -> None:
 
 
 @main.command()
-@click.argument("run")
+@click.argument("run", metavar="MODEL")
 @click.argument("videos", metavar="VIDEO...", nargs=-1, required=True)
-@click.option("--decoder", metavar="NAME", help="A row of the run. By default, selected.")
-@click.option(
-    "--encoder",
-    "encoders",
-    metavar="PATH",
-    multiple=True,
-    help="The run's encoder, if it has moved.",
-)
+@decoder_option
+@moved_encoder_option
+@click.option("--csv", metavar="FILE", help="Also write the answers as a table.")
 @click.option("--timeline", is_flag=True, help="Label a long recording's intervals.")
 @click.option(
     "--window",
@@ -267,23 +298,52 @@ def report(runs: tuple[str, ...], out: str | None) -> None:
 @options(Hardware)
 @json_option
 def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> None:
-    """Label new videos with a run's decoder."""
+    """Label new videos, or those of a store, with a run or a bundled model."""
     hardware = Hardware(device=given.pop("device"), workers=given.pop("workers"))
     answers = tbrnet.predict(run, *videos, hardware=hardware, **given)
     good = [answer for answer in answers if not answer.error]
     if as_json:
-        keys = ["video", "label", "scores"]
+        keys = ["video", "label", "scores", "unfamiliar"]
         if given["timeline"]:
             keys.append("intervals")
         click.echo(json.dumps([{key: asdict(a)[key] for key in keys} for a in good], indent=2))
     for answer in good:
         if not as_json:
-            click.echo(f"{answer.video}: {answer.label} ({answer.scores[answer.label]:.0%})")
+            score, doubt = answer.scores[answer.label], ", unfamiliar" if answer.unfamiliar else ""
+            click.echo(f"{answer.video}: {answer.label} ({score:.0%}){doubt}")
             for part in answer.intervals:
                 click.echo(f"  {part.start:9.2f} {part.end:9.2f}  {part.label} ({part.score:.0%})")
         for path in answer.files:
             click.echo(f"Wrote {path}", err=True)
     finish({answer.video: answer.error for answer in answers if answer.error})
+
+
+@main.command()
+@click.argument("run")
+@click.argument("model")
+@decoder_option
+@moved_encoder_option
+@overwrite_option
+def bundle(run: str, model: str, **given: Any) -> None:
+    """Write one folder that predicts offline, without the run and its store."""
+    click.echo(f"The model is in {tbrnet.bundle(run, model, **given)}.")
+
+
+@main.command(first=["labels", "group_by"])
+@click.argument("model")
+@click.argument("videos", metavar="VIDEOS", nargs=-1, required=True)
+@click.argument("out")
+@decoder_option
+@moved_encoder_option
+@options(Protocol, Hardware, skip=["folds", "final"])
+@overwrite_option
+def evaluate(model: str, videos: tuple[str, ...], out: str, **given: Any) -> None:
+    """Score a run or a bundled model on labelled videos, or on their store."""
+    settings = {name: given[name] for name in ("decoder", "encoders", "overwrite")}
+    settings |= arguments("evaluate", None, protocol=Protocol, hardware=Hardware)
+    summary = tbrnet.evaluate(model, videos, out, **settings)
+    click.echo(f"{summary}\nReport: {summary.path}")
+    finish(summary.failed)
 
 
 @main.command()
@@ -293,7 +353,7 @@ def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> N
 )
 @json_option
 def inspect(path: str, verify: bool, as_json: bool) -> None:
-    """Say what a store, encoder or run holds, and what made it."""
+    """Say what a store, encoder, run or model holds, and what made it."""
     facts = tbrnet.inspect(path, verify=verify)
     if as_json:
         click.echo(json.dumps(facts, indent=2))

@@ -1,6 +1,7 @@
 """`run`: the stages in order."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 
 from tbrnet.decode.experiment import run_experiment, tasks_for
@@ -17,9 +18,12 @@ from tbrnet.extract.weights.catalog import is_name
 from tbrnet.extract.weights.loading import Choice
 from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.runs.experiment_file import experiment_text
 from tbrnet.features.runs.writer import check_destination
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.files import local_path
+from tbrnet.features.runtime.options import Settings
+from tbrnet.features.store.encoder_folder import ENCODER_FOLDER
 from tbrnet.features.store.location import StoreLocation
 from tbrnet.features.store.spec import TEST_ENCODERS
 from tbrnet.features.store.store import Store, read_attributes
@@ -82,7 +86,11 @@ def run(
 
     def decode() -> Report:
         tasks = [task for store, own in stores for task in tasks_for([store], own)]
-        trained = run_experiment(out / "run", tasks, rows_of(training, {}), running, {}, overwrite)
+        first = tasks[0].inputs.stores[0]
+        groups = {"protocol": protocol, "training": training, "running": running}
+        experiment = _experiment(videos, request, first, train_encoder, groups)
+        rows = rows_of(training, {})
+        trained = run_experiment(out / "run", tasks, rows, running, {}, experiment, overwrite)
         summary = report(trained, out=out / "report.html")
         listed = (video for task in tasks for video in task.inputs.videos)
         return replace(summary, failed={v.name: v.error for v in listed if v.status == "failed"})
@@ -97,6 +105,33 @@ def run(
         else:
             stores = context.broadcast(extract)
         return context.broadcast(decode)
+
+
+def _experiment(
+    videos: str | Path,
+    request: Request,
+    store: Store,
+    train_encoder: EncoderTraining | None,
+    stage_two: Mapping[str, Settings],
+) -> str:
+    """Return the text of `experiment.toml`. What the call left to its store is spelled out."""
+    encoder, path, spec = request.encoder, store.header.encoder_path, store.header.spec
+    if not train_encoder:
+        is_named = path in (None, ENCODER_FOLDER)
+        encoder = spec.encoder if is_named else Path(store.location.follow(str(path)))
+    stored = spec.settings()
+
+    def as_stored(group: type[Settings]) -> Settings:
+        return group(**{own.name: stored.get(own.name, own.default) for own in fields(group)})
+
+    groups = {
+        "variant": as_stored(Variant),
+        "reading": as_stored(Reading),
+        "extraction": as_stored(Extraction),
+        "train_encoder": train_encoder,
+    }
+    arguments = {"videos": Path(videos), "encoder": encoder}
+    return experiment_text("run", arguments, {**groups, **stage_two})
 
 
 def _stage_one_defaults(

@@ -1,7 +1,10 @@
 """Filling a run: every row, on every split, with every seed."""
 
+import itertools
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +12,22 @@ import torch
 
 from tbrnet.decode.data.inputs import Inputs
 from tbrnet.decode.models.catalog import Factory, build, check_decoder
-from tbrnet.decode.rows import DecoderSpec, projection_key, rows_for
+from tbrnet.decode.review import review
+from tbrnet.decode.rows import DecoderSpec, familiarity_key, keys_of, projection_key, rows_for
+from tbrnet.decode.selection import choose_answer
 from tbrnet.decode.settings import DecoderTraining, Running
 from tbrnet.decode.trials import Task, Todo, TrialRunner
+from tbrnet.features.protocol.leaks import DECODERS_SOURCE, TrainingProvenance
 from tbrnet.features.protocol.planning import Planner
 from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.runs.experiment_file import EXPERIMENT
 from tbrnet.features.runs.run import (
+    BASELINES,
+    LEARNED,
     PROBE,
+    REVIEW,
+    TEMPORAL,
+    THUMBNAILS,
     Manifest,
     Row,
     Run,
@@ -25,6 +37,7 @@ from tbrnet.features.runs.run import (
 from tbrnet.features.runs.scores import shown_videos
 from tbrnet.features.runs.writer import RunWriter, check_destination
 from tbrnet.features.runtime import cluster
+from tbrnet.features.runtime.csv_files import csv_text
 from tbrnet.features.runtime.devices import (
     free_bytes,
     pick_device,
@@ -50,9 +63,13 @@ def run_experiment(
     named: Mapping[str, DecoderTraining],
     running: Running,
     modules: Mapping[str, Factory],
+    experiment: str,
     overwrite: bool,
 ) -> Run:
-    """Train the trials that `folder` lacks. `named` gives each row's name and settings."""
+    """Train the trials that `folder` lacks.
+
+    `named` gives each row's name and settings, and `experiment` is the text of its file.
+    """
     check_destination(folder)
     # With a cluster, each worker picks its own device.
     device = running.device if running.scheduler else str(pick_device(running.device))
@@ -79,17 +96,47 @@ def run_experiment(
         )
         for key, (trial, weights) in progress(trials, "Training", len(todo)):
             writer.put(key, trial, weights)
-        shared = [projection_key(r, s) for r in rows for s in splits if r.decoder != PROBE]
-        shared += [r.halves()[1].key(s, 0) for r in rows for s in splits if r.is_blend]
-        return writer.finish(shared, _thumbnails(first.inputs, shown_videos(writer.select())))
+        return _finish(writer, tasks, experiment)
+
+
+def _finish(writer: RunWriter, tasks: Sequence[Task], experiment: str) -> Run:
+    """Select each split's answer, and write all that follows from the trials."""
+    splits, answers = writer.manifest.splits, []
+    if not writer.manifest.selected:
+        for task, split in zip(tasks, splits, strict=True):
+            labels, groups = task.plan.labels[task.split.val], task.plan.units[task.split.val]
+            answers.append(choose_answer(writer.written(), split, labels, groups))
+        writer.select(answers)
+    run = writer.written()
+    files = {
+        THUMBNAILS: json.dumps(_thumbnails(tasks[0].inputs, shown_videos(run))),
+        LEARNED: json.dumps([asdict(training) for training in _learned(tasks)]),
+        REVIEW: csv_text(review(run, tasks)),
+        EXPERIMENT: experiment,
+    }
+    needed = [keys_of(row, s, run.manifest.seeds) for row in run.manifest.rows for s in splits]
+    return writer.finish(set[str]().union(*needed), files)
+
+
+def _learned(tasks: Sequence[Task]) -> list[TrainingProvenance]:
+    """Return what the run's decoders learned from, and what their encoders did."""
+    learned = []
+    for _, same_stores in itertools.groupby(tasks, key=lambda task: id(task.plan)):
+        first, *others = same_stores
+        parts = [part for task in (first, *others) for part in (task.split.train, task.split.val)]
+        learned.append(first.plan.provenance(DECODERS_SOURCE, np.unique(np.concatenate(parts))))
+        learned += [t for store in first.inputs.stores for t in store.header.provenance]
+    return learned
 
 
 def _missing_trials(writer: RunWriter, modules: Mapping[str, Factory]) -> Todo:
     todo: Todo = {}
-    run = Run(writer.folder, writer.manifest)
+    run = writer.written()
     for row, split, seed in writer.manifest.trials():
         is_whole = writer.has(row.key(split, seed))
-        if row.decoder != PROBE:
+        if row.decoder == TEMPORAL:
+            is_whole &= writer.has(familiarity_key(row, split))
+        elif row.decoder != PROBE:
             is_whole &= writer.has(projection_key(row, split))
         if not is_whole or (writer.overwrite and row.decoder in modules):  # it may read a file
             todo[row.key(split, seed)] = row, split, seed
@@ -129,7 +176,7 @@ def _describe(task: Task, folder: Path) -> RunSplit:
 def _check_memory(
     row: Row, task: Task, device: torch.device, modules: Mapping[str, Factory]
 ) -> None:
-    if row.decoder == PROBE or row.decoder in modules:
+    if row.decoder in (*BASELINES, *modules):
         return
     spec = DecoderSpec.of(row)
     settings, selection = spec.training, spec.selection

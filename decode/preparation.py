@@ -13,14 +13,19 @@ from torch import Tensor
 from tbrnet.decode.data.inputs import Inputs, Selection
 from tbrnet.decode.data.projection import SAMPLE_VALUES, SAMPLE_VIDEOS, Projection, fit_projection
 from tbrnet.decode.data.table import Table
+from tbrnet.decode.data.terms import TERMS, Terms
 from tbrnet.decode.models import probe
-from tbrnet.decode.models.probe import Probe
+from tbrnet.decode.models.familiarity import Familiarity
+from tbrnet.decode.models.probe import Probe, quality
+from tbrnet.decode.models.temporal import Temporal, Tuning, fit_temporal
 from tbrnet.features.protocol.folds import Indices
 from tbrnet.features.protocol.labels import can_mirror
 from tbrnet.features.protocol.plan import Plan, Split
 from tbrnet.features.runs.run import Arrays, Trial
 from tbrnet.features.runtime.progress import progress
 
+MOST_SAMPLED = 768  # videos on which the temporal decoder is tuned
+SAMPLED_VALUES = 13_000_000  # of their means
 LOWERED = 0.3  # the weight tried for each layer, against 1
 FEWEST_GROUPS = 5  # to validate that on: one person's videos favour a stream by chance
 STANDARD_ERRORS = 2.5  # by which the groups' mean loss must fall
@@ -47,6 +52,7 @@ class Preparation:
         self.inputs, self.selection, self.plan, self.split = inputs, selection, plan, split
         self.classes, self.widths = len(plan.classes), selection.widths
         self.files = ExitStack()
+        self.temporals: dict[bool, tuple[Temporal, Tuning]] = {}
         self.retrained: dict[tuple[float, ...], Probe] = {}
 
     def __enter__(self) -> Self:
@@ -62,6 +68,20 @@ class Preparation:
 
     def _labels(self, videos: Indices) -> Tensor:
         return torch.from_numpy(self.plan.labels[videos])
+
+    def _labelled_blocks(self, videos: Indices, what: str) -> Iterator[tuple[Tensor, Tensor]]:
+        done = 0
+        for x in self._blocks(videos, what):
+            yield x, self._labels(videos[done : done + len(x)])
+            done += len(x)
+
+    def _trained_on(self, with_val: bool) -> Indices:
+        return np.concatenate([self.split.train, self.split.val]) if with_val else self.split.train
+
+    def _sampled(self, count: int) -> Indices:
+        """Return the places, among `count` videos, of those that tune the temporal decoder."""
+        size = min(MOST_SAMPLED, max(2, SAMPLED_VALUES // sum(self.widths)))
+        return np.sort(np.random.default_rng(0).permutation(count)[:size])
 
     @cached_property
     def tables(self) -> list[Table]:
@@ -117,6 +137,56 @@ class Preparation:
             chosen={"penalty": penalty},
         )
         return trial, {name: tensor.numpy() for name, tensor in vars(fitted).items()}
+
+    def temporal(self, with_val: bool) -> tuple[Temporal, Tuning]:
+        if with_val not in self.temporals:
+            videos = self._trained_on(with_val)
+            places = self._sampled(len(videos))
+            sample, rest = videos[places], np.delete(videos, places)
+            terms, blocks = Terms.fit(self._blocks(sample, "terms"), self.widths)
+            self.temporals[with_val] = fit_temporal(
+                terms,
+                blocks,
+                self._labels(sample),
+                self.plan.units[sample],
+                self._labelled_blocks(rest, "temporal"),
+                self.classes,
+            )
+        return self.temporals[with_val]
+
+    def temporal_trial(self, retrain: bool) -> tuple[Trial, Arrays]:
+        def logits(fitted: Temporal, videos: Indices) -> Tensor:
+            parts = [fitted(x) for x in self._blocks(videos, "temporal")]
+            return torch.cat([torch.empty(0, self.classes), *parts])
+
+        val = self.split.val
+        validated = logits(self.temporal(with_val=False)[0], val)
+        top1, loss = quality(validated, self._labels(val)) if len(val) else (None, None)
+        with_val = retrain and len(val) > 0
+        fitted, tuning = self.temporal(with_val)
+        count = len(self._trained_on(with_val))
+        sampled = self._sampled(count)
+        names = [f"{part.name} {term}" for _, part in self.selection.parts for term in TERMS]
+        chosen = {
+            "mix": list(zip(names, tuning.mix.tolist(), strict=True)),
+            "penalty": tuning.penalty,
+            "loss": tuning.loss,
+            "is_calibrated": tuning.loss is not None and len(sampled) == count,
+        }
+        trial = Trial(
+            scores=logits(fitted, self.split.test).softmax(dim=1).numpy(),
+            val_scores=validated.softmax(dim=1).numpy(),
+            val_top1=top1,
+            val_loss=loss,
+            left_out_scores=None if tuning.scores is None else tuning.scores.numpy(),
+            left_out_videos=sampled,
+            chosen=chosen,
+        )
+        return trial, fitted.to_arrays()
+
+    def familiarity(self) -> Familiarity:
+        train, val = self.tables
+        return Familiarity.fit(train, val, self.widths)
 
     def projected(
         self,

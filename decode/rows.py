@@ -7,7 +7,7 @@ from tbrnet.decode.data.inputs import Inputs, Selection
 from tbrnet.decode.models.catalog import Factory
 from tbrnet.decode.settings import DecoderTraining
 from tbrnet.features.protocol.plan import Split
-from tbrnet.features.runs.run import BLEND, PROBE, PROBE_SETTINGS, Row, RunSplit
+from tbrnet.features.runs.run import BASELINES, BLEND, PROBE_SETTINGS, Row, RunSplit
 from tbrnet.features.runtime.definitions import code_digest
 from tbrnet.features.runtime.files import digest
 from tbrnet.features.runtime.progress import log
@@ -41,6 +41,22 @@ def projection_key(row: Row, split: RunSplit) -> str:
     return digest([split.key, {name: row.settings[name] for name in PROJECTION_SETTINGS}])
 
 
+def familiarity_key(row: Row, split: RunSplit) -> str:
+    """Name what tells unfamiliar clips, which all rows with the same inputs share."""
+    return digest([split.key, "familiarity", row.settings["selection"]])
+
+
+def keys_of(row: Row, split: RunSplit, seeds: int) -> set[str]:
+    """Name the files that a row may need to predict."""
+    keys = {familiarity_key(row, split)}
+    parts = [row, *row.halves()] if row.is_blend else [row]
+    for own in parts:
+        keys |= {own.key(split, seed) for seed in range(seeds)}
+    if row.decoder not in BASELINES:
+        keys.add(projection_key(row, split))
+    return keys
+
+
 def rows_for(
     name: str, settings: DecoderTraining, inputs: Inputs, split: Split, factory: Factory | None
 ) -> list[Row]:
@@ -48,9 +64,9 @@ def rows_for(
     selection = Selection.of(inputs.stores, settings)
     settings = settings.resolved(len(split.train), sum(selection.widths), not len(split.test))
     values = asdict(settings) | {"selection": selection.to_json()}
-    if settings.decoder == PROBE:
+    if settings.decoder in BASELINES:
         values = {key: values[key] for key in PROBE_SETTINGS}
-        return [Row(name=name, decoder=PROBE, settings=values)]
+        return [Row(name=name, decoder=settings.decoder, settings=values)]
     for key in FOLDED_IN:
         del values[key]
     mirror = settings.mirror

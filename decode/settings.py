@@ -52,7 +52,7 @@ class DecoderTraining(Settings):
     title = "The decoder"
 
     decoder: str = option(
-        DEFAULT_DECODER, f"Such as {', '.join(TABLE_4)} or linear.", metavar="NAME"
+        DEFAULT_DECODER, f"Such as {', '.join(TABLE_4)}, temporal or linear.", metavar="NAME"
     )
     preset: str = option("default", "The recipe.", choices=("default", "paper", "tiny"))
     epochs: int | None = option(None, "At most this many epochs.", within=(1, 100_000))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,14 +10,16 @@ from typing import Any
 from tbrnet.decode.experiment import run_experiment, tasks_for
 from tbrnet.decode.models.catalog import Factory, decoder_names
 from tbrnet.decode.settings import TABLE_4, DecoderTraining, Running
-from tbrnet.features.dataset.tables import read_lines
+from tbrnet.features.dataset.tables import read_toml
 from tbrnet.features.protocol.settings import Protocol
-from tbrnet.features.runs.run import BLEND, PROBE, SELECTED, Run
-from tbrnet.features.runtime.errors import OptionError, UserError
+from tbrnet.features.runs.experiment_file import experiment_text
+from tbrnet.features.runs.run import BASELINES, BLEND, SELECTED, Run
+from tbrnet.features.runtime.errors import OptionError
 from tbrnet.features.runtime.files import local_path
 
 MAX_ROWS = 10_000
-FEATURE_SETTINGS = ("stores", "layers", "pool_segments", "retrain")  # all that the probe feels
+PRESET = "preset"  # in a sweep's file, the value that the preset gives
+FEATURE_SETTINGS = ("stores", "layers", "pool_segments", "retrain")  # all that a baseline feels
 
 Stores = str | Path | Sequence[str | Path]
 Sweep = Mapping[str, Sequence[Any]]
@@ -34,7 +35,7 @@ def train_decoder(
     modules: Mapping[str, Factory] | None = None,
     overwrite: bool = False,
 ) -> Run:
-    """Train and score a decoder on each split, with the probe. A repeated call resumes.
+    """Train and score a decoder on each split, with the baselines. A repeated call resumes.
 
     Args:
         store: A store's folder or `s3://` address. Several are joined, video by video.
@@ -54,9 +55,12 @@ def train_decoder(
         >>> run = tbrnet.train_decoder("features.zarr", "run", protocol=protocol)
         >>> print(tbrnet.report(run))
     """
-    tasks = tasks_for(_listed(store), protocol)
+    stores = _listed(store)
+    tasks = tasks_for(stores, protocol)
+    groups = {"protocol": protocol, "training": training, "running": running}
+    experiment = experiment_text("train-decoder", {"store": _addresses(stores)}, groups)
     return run_experiment(
-        local_path(run), tasks, rows_of(training, {}), running, _own(modules), overwrite
+        local_path(run), tasks, rows_of(training, {}), running, _own(modules), experiment, overwrite
     )
 
 
@@ -99,13 +103,21 @@ def ablate(
     decoders = _values(axes.pop("decoder", [training.decoder] if varies else TABLE_4))
     axes = {"decoder": [*decoders, *modules]} | axes
     rows = rows_of(training, axes)
+    # TOML has no None, which stands for the preset's value.
+    swept = {n: [PRESET if x is None else x for x in _values(v)] for n, v in (sweep or {}).items()}
+    groups = {"protocol": protocol, "training": training, "running": running}
+    experiment = experiment_text("ablate", {"store": _addresses(stores), "sweep": swept}, groups)
     return run_experiment(
-        local_path(run), tasks_for(stores, protocol), rows, running, modules, overwrite
+        local_path(run), tasks_for(stores, protocol), rows, running, modules, experiment, overwrite
     )
 
 
 def _listed(store: Stores) -> list[str | Path]:
     return [store] if isinstance(store, str | Path) else list(store)
+
+
+def _addresses(stores: Sequence[str | Path]) -> list[str | Path]:
+    return [store if "://" in str(store) else Path(store) for store in stores]
 
 
 def _own(modules: Mapping[str, Factory] | None) -> Mapping[str, Factory]:
@@ -120,7 +132,8 @@ def _own(modules: Mapping[str, Factory] | None) -> Mapping[str, Factory]:
 
 
 def _values(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple | range) else [given]
+    values = given if isinstance(given, list | tuple | range) else [given]
+    return [None if value == PRESET else value for value in values]
 
 
 def read_sweep(path: str | Path) -> dict[str, Any]:
@@ -135,16 +148,11 @@ def read_sweep(path: str | Path) -> dict[str, Any]:
     Example:
         >>> tbrnet.ablate("features.zarr", "swept", sweep=tbrnet.read_sweep("sweep.toml"))
     """
-    try:
-        return tomllib.loads("".join(read_lines(Path(path))))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not TOML: {error}. Write lines like hidden = [64, 128]."
-        ) from None
+    return read_toml(Path(path))
 
 
 def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
-    """Name each combination by what varies. Each set of features gets its probe."""
+    """Name each combination by what varies. Each set of features gets its baselines."""
     axes = {name.replace("-", "_"): _values(values) for name, values in sweep.items()}
     if "segments" in axes:
         axes["pool_segments"] = axes.pop("segments")
@@ -161,9 +169,10 @@ def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
     varied = [name for name, values in axes.items() if len(values) > 1 and name != "decoder"]
 
     def name_of(settings: DecoderTraining) -> str:
-        shown = [n for n in varied if settings.decoder != PROBE or n in FEATURE_SETTINGS]
+        shown = [n for n in varied if settings.decoder not in BASELINES or n in FEATURE_SETTINGS]
         return " ".join([settings.decoder, *(f"{n}={getattr(settings, n)}" for n in shown)])
 
     combinations = itertools.product(*axes.values())
     rows = [replace(base, **dict(zip(axes, values, strict=True))) for values in combinations]
-    return {name_of(row): row for row in rows + [replace(row, decoder=PROBE) for row in rows]}
+    rows += [replace(row, decoder=baseline) for baseline in BASELINES for row in rows]
+    return {name_of(row): row for row in rows}

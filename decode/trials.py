@@ -9,11 +9,11 @@ from tbrnet.decode.data.projection import Projection
 from tbrnet.decode.models.catalog import Factory
 from tbrnet.decode.models.probe import blended_trial
 from tbrnet.decode.preparation import Preparation, ProjectedSplit
-from tbrnet.decode.rows import DecoderSpec, projection_key
+from tbrnet.decode.rows import DecoderSpec, familiarity_key, projection_key
 from tbrnet.decode.settings import SMALL_SET
 from tbrnet.decode.training import Job, train_trial
 from tbrnet.features.protocol.plan import Plan, Split
-from tbrnet.features.runs.run import PROBE, Arrays, Row, Run, RunSplit, Trial
+from tbrnet.features.runs.run import PROBE, TEMPORAL, Arrays, Row, RunSplit, Trial
 from tbrnet.features.runs.writer import RunWriter
 from tbrnet.features.runtime import cluster
 from tbrnet.features.runtime.devices import alone_on, map_on_cores, pick_device, use_one_core
@@ -57,13 +57,17 @@ class TrialRunner:
                     spec = DecoderSpec.of(row)
                     if row.decoder == PROBE:
                         yield key, preparation.probe_trial(bool(spec.training.retrain))
+                    elif row.decoder == TEMPORAL:
+                        arrays = {n: x.numpy() for n, x in vars(preparation.familiarity()).items()}
+                        self.writer.put(familiarity_key(row, split), None, arrays)
+                        yield key, preparation.temporal_trial(bool(spec.training.retrain))
                     else:
                         views = task.inputs.views(selection, bool(spec.training.mirror))
                         kind = projection_key(row, split), tuple(views[: spec.views])
                         alike.setdefault(kind, {})[key] = row, seed
                 for kind, group in alike.items():
                     yield from self._train(preparation, *kind, group)
-        written = Run(self.writer.folder, self.writer.manifest)
+        written = self.writer.written()
         for key, (row, seed) in own.items():
             if row.is_blend:
                 decoder, probe = (written.trial(half, split, seed) for half in row.halves())
@@ -81,9 +85,7 @@ class TrialRunner:
         shape = settings.width or 0, views
         stored = None
         if self.writer.has(shared):  # other trials rest on it, and a new fit may differ in sign
-            stored = Projection.from_arrays(
-                Run(self.writer.folder, self.writer.manifest).weights(shared)
-            )
+            stored = Projection.from_arrays(self.writer.written().weights(shared))
         last = preparation.projected(*shape, with_val=again, with_test=True, given=stored)
         first, second = last, None
         if again:

@@ -8,7 +8,7 @@ from tbrnet.features.runtime.errors import OptionError
 from tbrnet.features.runtime.options import Settings, device_option, option, scheduler_option
 
 DEFAULT_ENCODER = "res-c3d"
-ENCODERS = "res-c3d, c3d, tiny, random, stinp-1, stinp-2, dinov2, timm:NAME, hf:NAME"
+ENCODERS = "res-c3d, dinov2, stinp-1, stinp-2, c3d, tiny, timm:NAME, hf:NAME, torchvision:NAME"
 FLOWS = ("dis-medium", "dis-fast", "tvl1", "precomputed")
 FRAMINGS = ("follow", "squeeze", "centre", "paper")
 SPACINGS = ("distinct", "within", "even")

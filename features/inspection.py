@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tbrnet.features.runs.model_folder import MODEL_MANIFEST, ModelManifest
 from tbrnet.features.runs.run import TRIALS_FOLDER, Manifest, Run, read_arrays
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.store.encoder_folder import (
@@ -15,10 +16,11 @@ from tbrnet.features.store.encoder_folder import (
     EncoderManifest,
     has_whole_weights,
 )
+from tbrnet.features.store.location import is_store
 
 
 def inspect(path: str | Path, *, verify: bool = False) -> dict[str, Any]:
-    """Say what a store, an encoder or a run holds, and what made it.
+    """Say what a store, an encoder, a run or a bundled model holds, and what made it.
 
     Args:
         path: Its folder, or a store's `s3://` address.
@@ -26,7 +28,7 @@ def inspect(path: str | Path, *, verify: bool = False) -> dict[str, Any]:
             redoes it.
 
     Returns:
-        Facts by name, fit for JSON. `kind` says which of the three it is. With `verify`,
+        Facts by name, fit for JSON. `kind` says which of these it is. With `verify`,
         `damaged` lists what is not whole.
 
     Example:
@@ -36,11 +38,13 @@ def inspect(path: str | Path, *, verify: bool = False) -> dict[str, Any]:
     folder = Path(path)
     if (folder / "encoder.json").exists():
         return _encoder(folder, verify)
+    if (folder / MODEL_MANIFEST).exists():
+        return _model(folder, verify)
     if (folder / "run.json").exists():
         return _run(folder, verify)
-    if "://" in str(path) or (folder / "zarr.json").exists():
+    if is_store(path):
         return _store(path, verify)
-    raise UserError(f"{path} is not a tbrnet store, encoder or run.")
+    raise UserError(f"{path} is not a tbrnet store, encoder, run or model.")
 
 
 def _format_in(manifest: Path) -> int:
@@ -108,6 +112,23 @@ def _encoder(folder: Path, verify: bool) -> dict[str, Any]:
         facts["damaged"] = [] if has_whole_weights(str(folder)) else [WEIGHTS]
         if manifest.training or (folder / "run.json").exists():
             facts["damaged"] += _damage_in_run(folder)
+    return facts
+
+
+def _model(folder: Path, verify: bool) -> dict[str, Any]:
+    manifest = ModelManifest.read(folder)
+    sources = [source for split in manifest.run.splits for source in split.sources]
+    facts = {
+        "kind": "model",
+        "format": _format_in(folder / MODEL_MANIFEST),
+        "classes": manifest.run.classes,
+        "selected": manifest.run.selected,
+        "seeds": manifest.run.seeds,
+        "encoders": list(dict.fromkeys(source.encoder for source in sources)),
+        "versions": manifest.run.versions,
+    }
+    if verify:
+        facts["damaged"] = manifest.damaged(folder)
     return facts
 
 

@@ -9,9 +9,20 @@ from torch import Tensor
 from tbrnet.decode.data.inputs import Selection
 from tbrnet.decode.data.projection import Projection
 from tbrnet.decode.models.catalog import Factory, build, decoder_names
+from tbrnet.decode.models.familiarity import Familiarity
 from tbrnet.decode.models.probe import Probe, blended_logits
-from tbrnet.decode.rows import DecoderSpec, projection_key
-from tbrnet.features.runs.run import PROBE, Row, Run, RunSplit, Source
+from tbrnet.decode.models.temporal import Temporal
+from tbrnet.decode.rows import DecoderSpec, familiarity_key, projection_key
+from tbrnet.features.runs.run import (
+    PROBE,
+    SELECTED,
+    TEMPORAL,
+    Row,
+    Run,
+    RunSplit,
+    Source,
+    trial_path,
+)
 from tbrnet.features.runtime.errors import OptionError, UserError
 from tbrnet.features.runtime.files import digest
 
@@ -26,6 +37,7 @@ class Ensemble:
     sources: dict[int, Source]  # by the number of the store
     selection: Selection
     models: list[Classifier]
+    familiarities: list[Familiarity]  # a run of format 1 has none
 
     def features(self, arrays: Mapping[tuple[int, str], Tensor]) -> Tensor:
         """Join the layers that the models read, from arrays by store number and name."""
@@ -35,19 +47,25 @@ class Ensemble:
         return torch.stack([model(x) for model in self.models]).sum(dim=0)
 
 
-def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -> list[Ensemble]:
-    """Load the row `name`, or the run's answer: a model for each split and seed."""
-    if run.manifest.is_encoder:
+def row_named(run: Run, name: str | None) -> Row:
+    """Return the row `name`, or the run's answer."""
+    if not run.manifest.has_decoders:
         raise UserError(
-            f"{run.folder} is an encoder. `extract` with it, then `train-decoder`, and give "
-            "that run."
+            f"{run.folder} holds no decoder. If it is an encoder, `extract` with it, then "
+            "`train-decoder`, and give that run."
         )
     rows = {row.name: row for row in run.rows}
     if name is not None and name not in rows:
         raise OptionError(f"{run.folder} has no decoder {name!r}, only {', '.join(rows)}.")
+    return rows[name or SELECTED]
+
+
+def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -> list[Ensemble]:
+    """Load the row `name`, or the run's answer: a model for each split and seed."""
+    asked = row_named(run, name)
     ensembles: dict[str, Ensemble] = {}
     for split in run.manifest.splits:
-        row = run.row_in(rows[name] if name else run.rows[0], split)
+        row = run.row_in(asked, split)
         if row.decoder not in (*decoder_names(), *modules):
             raise UserError(
                 f"{row.name} is your own module. Pass it in `modules` through the Python API, "
@@ -58,8 +76,12 @@ def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -
         key = digest(
             [[source.spec.fingerprint for source in sources.values()], selection.to_json()]
         )
-        ensemble = ensembles.setdefault(key, Ensemble(sources, selection, []))
-        ensemble.models.append(_load(run, row, split, modules.get(row.decoder)))
+        ensemble = ensembles.setdefault(key, Ensemble(sources, selection, [], []))
+        if trial_path(run.folder, familiarity_key(row, split)).exists():
+            ensemble.familiarities.append(Familiarity(**_tensors(run, familiarity_key(row, split))))
+        ensemble.models.append(
+            _load(run, row, split, modules.get(row.decoder), run.sharpness(asked, split))
+        )
     return list(ensembles.values())
 
 
@@ -67,10 +89,15 @@ def _tensors(run: Run, key: str) -> dict[str, Tensor]:
     return {name: torch.tensor(array) for name, array in run.weights(key).items()}
 
 
-def _load(run: Run, row: Row, split: RunSplit, factory: Factory | None) -> Classifier:
+def _load(
+    run: Run, row: Row, split: RunSplit, factory: Factory | None, sharpness: float = 1.0
+) -> Classifier:
     if row.decoder == PROBE:
         probe = Probe(**_tensors(run, row.key(split, 0)))
-        return lambda x: probe(x.mean(dim=1)).softmax(dim=1)
+        return lambda x: (sharpness * probe(x.mean(dim=1))).softmax(dim=1)
+    if row.decoder == TEMPORAL:
+        temporal = Temporal.from_arrays(run.weights(row.key(split, 0)))
+        return lambda x: (sharpness * temporal(x)).softmax(dim=1)
     shared = run.weights(projection_key(row, split))
     projection = Projection.from_arrays(shared)
     spec = DecoderSpec.of(row)
@@ -101,8 +128,10 @@ def _load(run: Run, row: Row, split: RunSplit, factory: Factory | None) -> Class
     def model(x: Tensor) -> Tensor:
         narrow, answers = projection(x), []
         for network, partner in members:
-            scores = network(narrow).softmax(dim=1)
-            answers.append(blended_logits(scores, partner(x)).softmax(dim=1) if partner else scores)
+            logits = network(narrow)
+            if partner:
+                logits = blended_logits(logits.softmax(dim=1), partner(x))
+            answers.append((sharpness * logits).softmax(dim=1))
         return torch.stack(answers).mean(dim=0)
 
     return model

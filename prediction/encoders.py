@@ -1,21 +1,25 @@
 """Encoding new videos exactly as a run's features were made, with no store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from tbrnet.extract.inference.engine import Inference
 from tbrnet.extract.models.base import Encoder
 from tbrnet.extract.settings import Variant
+from tbrnet.extract.video.clip import Clip
+from tbrnet.extract.video.framing import Image
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights import custom, loading
 from tbrnet.extract.weights.loading import Choice
+from tbrnet.extract.weights.saved import LoadedEncoder
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.runs.run import Run, Source
-from tbrnet.features.runtime.devices import pick_device
+from tbrnet.features.runtime.devices import CorePool, pick_device
 from tbrnet.features.runtime.errors import UserError, VideoError
+from tbrnet.features.runtime.threads import map_ahead
 from tbrnet.features.store.location import StoreLocation
 from tbrnet.features.store.spec import FeatureSpec, Sampling
 from tbrnet.features.store.writer import Extracted
@@ -52,37 +56,65 @@ def _made_by(choice: Choice, specs: list[FeatureSpec]) -> list[FeatureSpec]:
     return [spec for spec in specs if loading.has_weights_of(spec, encoder)]
 
 
+def encoder_of(source: Source, run: Path, offered: Mapping[str, Choice]) -> LoadedEncoder:
+    """Load what made a run's features. `offered` may hold it, if it has moved or is the user's."""
+    if not source.spec.is_extracted:
+        raise UserError(f"{run} was trained on imported features, so it has no encoder for videos.")
+    folder = source.encoder_path and StoreLocation(run).follow(source.encoder_path)
+    return loading.reopen(source.spec, folder, offered.get(source.spec.fingerprint))
+
+
 class LiveEncoder:
-    def __init__(
-        self, source: Source, run: Path, offered: dict[str, Choice], readers: Readers
-    ) -> None:
-        """`offered` may hold the encoder, if it has moved or is the user's own."""
-        if not source.spec.is_extracted:
-            raise UserError(
-                f"{run} was trained on imported features, so it has no encoder for videos."
-            )
-        spec = replace(source.spec, views=0)
-        choice = offered.get(source.spec.fingerprint)
-        folder = source.encoder_path and StoreLocation(run).follow(source.encoder_path)
-        self.encoder, self.readers = loading.reopen(spec, folder, choice), readers
-        self.inference = Inference.for_spec(spec, self.encoder.network, pick_device(readers.device))
+    """Threads may share one."""
+
+    def __init__(self, encoder: LoadedEncoder, spec: FeatureSpec, readers: Readers) -> None:
+        self.encoder, self.readers, self.cores = encoder, readers, CorePool()
+        device = pick_device(readers.device)
+        self.inference = Inference.for_spec(replace(spec, views=0), encoder.network, device)
 
     @property
     def sampling(self) -> Sampling:
         return self.inference.sampling
 
-    def map(self, videos: Sequence[Video]) -> Iterator[Extracted | VideoError]:
-        clips = self.readers.map(videos, self.sampling)
-        are_few = 2 * len(videos) <= torch.get_num_threads()
-        if are_few and self.inference.device.type == "cpu":  # a core each would leave most idle
-            return (self.inference.encode([clip])[0] for clip in clips)
-        return self.inference.map(clips)
+    def map(
+        self, clips: Sequence[Video | Image], fps: float | None = None
+    ) -> Iterator[Extracted | VideoError]:
+        """Encode videos, or arrays of frames. `fps` serves those that state no rate."""
+        sampling = replace(self.sampling, fps=fps or self.sampling.fps)
+        if self.inference.device.type == "cpu" and len(clips) < self.cores.size:
+            return (self._on_all_cores(clip, sampling) for clip in clips)
+        read = map_ahead(lambda clip: self._read(clip, sampling), clips, len(self.readers.all))
+        return self.inference.map(read)
+
+    def _read(
+        self, clip: Video | Image, sampling: Sampling, segments: Sequence[int] | None = None
+    ) -> Clip | VideoError:
+        if isinstance(clip, Video):
+            return self.readers.read(clip, sampling, segments)
+        return self.readers.read_frames(clip, sampling, segments)
+
+    def _on_all_cores(self, clip: Video | Image, sampling: Sampling) -> Extracted | VideoError:
+        """Give each core some of the segments, so that their flow is shared out too."""
+
+        def encode(segments: Sequence[int] | None) -> Extracted | VideoError:
+            return self.inference.encode([self._read(clip, sampling, segments)])[0]
+
+        if 2 * sampling.segments <= self.cores.size:  # most cores would be idle
+            return encode(None)
+        shares = np.array_split(range(sampling.segments), min(self.cores.size, sampling.segments))
+        parts = []
+        for part in self.cores.threads.map(encode, (share.tolist() for share in shares)):
+            if isinstance(part, VideoError):
+                return part
+            parts.append(part)
+        arrays = {name: np.concatenate([p.arrays[name] for p in parts]) for name in parts[0].arrays}
+        times = np.concatenate([part.times for part in parts])
+        return replace(parts[len(parts) // 2], arrays=arrays, times=times)
 
     def seconds(self, video: Video) -> tuple[float, float]:
         """Return where a video, or a cut, starts and ends."""
-        clip = self.readers.read(
-            video, Sampling(segments=1, frames=1, flow=None, fps=self.sampling.fps)
-        )
+        glance = Sampling(segments=1, frames=1, flow=None, fps=self.sampling.fps)
+        clip = self.readers.read(video, glance)
         if isinstance(clip, VideoError):
             raise clip
         return float(clip.times[0, 0]), float(clip.times[0, 1])

@@ -25,8 +25,8 @@ def explain(
     voter: Voter, video: Video, encoded: Encoded, label: int, title: str, path: Path
 ) -> None:
     """Draw the saliency of the class `label`, for the first encoder that the decoders read."""
-    tensors = {key: x.requires_grad_() for key, x in encoded.items()}
-    (votes,) = voter.votes(tensors)
+    tensors = {key: x.requires_grad_() for key, x in encoded.arrays.items()}
+    (votes,) = voter.decoders(voter.decoders.features(tensors)[None])
     against = votes[torch.arange(len(votes)) != label].sum()
     (votes[label].log() - (against + 1e-30).log()).backward()  # log odds never level off
     first, gradients, supports = next(iter(voter.encoders)), {}, []

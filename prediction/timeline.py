@@ -39,7 +39,7 @@ def votes_over_time(
         for encoded in voter.encode(cuts):
             if isinstance(encoded, VideoError):
                 raise encoded
-            yield voter.decoders.features(encoded)
+            yield voter.decoders.features(encoded.arrays)
 
     votes = torch.zeros(count, voter.decoders.selection.segments, classes)
     slide(progress(windows(), "Timeline", count), voter.decoders, votes.flatten(0, 1))

@@ -8,16 +8,23 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tbrnet.extract.video.framing import Image
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights.loading import Choice
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.runtime.errors import VideoError
 from tbrnet.features.store.writer import Extracted
 from tbrnet.prediction.decoders import Ensemble
-from tbrnet.prediction.encoders import LiveEncoder
+from tbrnet.prediction.encoders import LiveEncoder, encoder_of
 
-#: One video's arrays in float32, by the number of the store and the array's name.
-type Encoded = dict[tuple[int, str], Tensor]
+
+@dataclass(frozen=True)
+class Encoded:
+    """One video's features."""
+
+    arrays: dict[tuple[int, str], Tensor]  # in float32, by the store's number and the array's name
+    signature: str = ""
+    thumbnail: str = ""  # a JPEG in base 64
 
 
 @dataclass(frozen=True)
@@ -31,28 +38,30 @@ class Voter:
     def load(
         cls, decoders: Ensemble, folder: Path, offered: dict[str, Choice], readers: Readers
     ) -> Self:
-        sources = decoders.sources.items()
-        return cls(decoders, {n: LiveEncoder(s, folder, offered, readers) for n, s in sources})
+        encoders = {
+            number: LiveEncoder(encoder_of(source, folder, offered), source.spec, readers)
+            for number, source in decoders.sources.items()
+        }
+        return cls(decoders, encoders)
 
     @property
     def first_encoder(self) -> LiveEncoder:
         return next(iter(self.encoders.values()))
 
-    def encode(self, videos: Sequence[Video]) -> Iterator[Encoded | VideoError]:
-        streams = [encoder.map(videos) for encoder in self.encoders.values()]
+    def encode(
+        self, clips: Sequence[Video | Image], fps: float | None = None
+    ) -> Iterator[Encoded | VideoError]:
+        streams = [encoder.map(clips, fps) for encoder in self.encoders.values()]
         for results in zip(*streams, strict=True):
             yield _joined(dict(zip(self.encoders, results, strict=True)))
 
-    def votes(self, encoded: Encoded) -> Tensor:
-        """Return (1, class): the sum of the splits' probabilities."""
-        return self.decoders(self.decoders.features(encoded)[None])
-
 
 def _joined(results: dict[int, Extracted | VideoError]) -> Encoded | VideoError:
-    encoded = {}
+    arrays = {}
     for number, result in results.items():
         if isinstance(result, VideoError):
             return result
         for name, array in result.arrays.items():
-            encoded[number, name] = torch.from_numpy(array).float()
-    return encoded
+            arrays[number, name] = torch.from_numpy(array).float()
+        signature, thumbnail = result.signature, result.by_array()["thumbnail"]
+    return Encoded(arrays, signature, thumbnail)

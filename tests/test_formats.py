@@ -77,3 +77,22 @@ def test_an_old_run_grows_without_losing_a_score(version, tmp_path):
     (answer,) = tbrnet.predict(run, stripes(tmp_path / "x.mkv", step, phase), decoder=blend)
     left = [abs((r["predicted"] != "left") - float(r["probability"])) for r in rows]
     assert answer.scores["left"] == pytest.approx(np.mean(left), abs=2e-3)
+
+
+def test_a_run_of_format_1_is_bundled_with_its_guard(tmp_path):
+    old = shutil.copytree(KEPT / "1", tmp_path / "old")
+    video = stripes(tmp_path / "x.mkv", 1, 3)
+    before = tbrnet.predict(old / "run", video)
+    tbrnet.bundle(old / "run", tmp_path / "model")
+    store = shutil.move(old / "store", tmp_path / "store")
+    shutil.rmtree(old)
+    assert tbrnet.predict(tmp_path / "model", video) == before
+    with pytest.raises(tbrnet.LeakError):
+        tbrnet.evaluate(tmp_path / "model", store, tmp_path / "scores")
+
+
+def test_the_kept_model_predicts_as_its_run(tmp_path):
+    assert tbrnet.inspect(KEPT / "2/model", verify=True)["damaged"] == []
+    video = stripes(tmp_path / "x.mkv", 1, 3)
+    (answer,) = tbrnet.predict(KEPT / "2/model", video)
+    assert answer.label and [answer] == tbrnet.predict(KEPT / "2/run", video)

@@ -17,11 +17,14 @@ ROOT = Path(__file__).parents[1]
 #: From the top down. A module imports only from its own entry and from those below it.
 LAYERS = [
     "cli",
+    "config",
     "pipeline",
     "prediction",
     "decode.report",
     "decode.sweeps",
     "decode.experiment",
+    "decode.review",
+    "decode.selection",
     "decode.trials",
     "decode.training",
     "decode.rows",
@@ -49,7 +52,7 @@ LAYERS = [
     "features.runtime",
 ]
 PACKAGES = ["decode", "extract", "features", "prediction"]
-SOURCES = [ROOT / "cli.py", ROOT / "pipeline.py"]
+SOURCES = sorted(ROOT.glob("[!_]*.py"))
 SOURCES += [file for package in PACKAGES for file in sorted((ROOT / package).rglob("*.py"))]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

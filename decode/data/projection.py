@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tbrnet.decode.data.table import spread
+from tbrnet.decode.data.table import floored
 from tbrnet.features.runs.run import Arrays
 
 SAMPLE_VIDEOS = 2000
@@ -55,7 +55,7 @@ def fit_projection(
 
     deviation = sample.norm(dim=0) / len(sample) ** 0.5
     scale = torch.tensor(balance).repeat_interleave(torch.tensor(widths))
-    scale /= spread(deviation, centre, widths)
+    scale /= floored(deviation, centre, widths)
     sample *= scale
     components = _principal_components(sample, width - supervised.shape[1])
     components *= _factor(sample @ components, COMPONENT_SCALE) * scale[:, None]

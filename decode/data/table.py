@@ -43,11 +43,21 @@ class Table:
         self.file.close()
 
 
-def spread(deviation: Tensor, centre: Tensor, widths: list[int]) -> Tensor:
-    """Floor each layer's deviations, so that a unit that is all but constant is not blown up."""
+def floored(deviation: Tensor, centre: Tensor, widths: list[int], share: float = 0.1) -> Tensor:
+    """Raise each layer's deviations to a `share` of their median, so that quiet units stay quiet.
+
+    A constant unit's becomes infinite.
+    """
     pieces = []
     for piece, offset in zip(deviation.split(widths), centre.split(widths), strict=True):
         varying = piece > 1e-5 * offset.abs()
-        floor = 0.1 * piece[varying].median() if varying.any() else piece.new_zeros(())
+        floor = share * piece[varying].median() if varying.any() else piece.new_zeros(())
         pieces.append(torch.where(varying, piece.clamp(min=floor), torch.inf))
     return torch.cat(pieces)
+
+
+def moments(tables: list[Table]) -> tuple[Tensor, Tensor]:
+    """Return each column's mean and standard deviation, over all of `tables`."""
+    count = sum(len(table.labels) for table in tables)
+    mean, square = sum((table.sums for table in tables if table.blocks), torch.zeros(1)) / count
+    return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()

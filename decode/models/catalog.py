@@ -6,7 +6,7 @@ from torch import nn
 
 from tbrnet.decode.models.lstm import build_lstm
 from tbrnet.decode.settings import DEFAULT_DECODER, TABLE_4, DecoderTraining
-from tbrnet.features.runs.run import PROBE
+from tbrnet.features.runs.run import BASELINES
 from tbrnet.features.runtime.errors import OptionError
 
 #: A user's decoder: given the width and the number of classes, a module that turns
@@ -21,7 +21,7 @@ NETWORKS: dict[str, Callable[[DecoderTraining, int, int], nn.Module]] = {
 
 
 def decoder_names() -> list[str]:
-    return [*NETWORKS, PROBE]
+    return [*NETWORKS, *BASELINES]
 
 
 def check_decoder(name: str, modules: Mapping[str, Factory]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from tbrnet.decode.data.table import Table, spread
+from tbrnet.decode.data.table import Table, floored, moments
 from tbrnet.features.protocol.folds import Indices
 from tbrnet.features.runs.run import Trial
 
@@ -53,9 +53,8 @@ def fit(
 ) -> Probe:
     """Fit by L-BFGS. `balance` scales each layer after standardising."""
     count = sum(len(table.labels) for table in tables)
-    mean, square = sum((table.sums for table in tables if table.blocks), torch.zeros(1)) / count
-    centre = mean.float()
-    deviation = spread((square - mean**2).clamp(min=0).sqrt().float(), centre, widths)
+    centre, deviation = moments(tables)
+    deviation = floored(deviation, centre, widths)
     factors = torch.tensor(balance or [1.0] * len(widths)).repeat_interleave(torch.tensor(widths))
     scale = (factors / deviation)[:, None]
     # In these units a step in the weights moves the logits about as far as one in the bias.

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tbrnet.features.runs.run import BLEND, PROBE, Manifest, Row, Run
-from tbrnet.features.runs.scores import Mistake, confident_mistakes, examples
+from tbrnet.features.runs.run import BASELINES, BLEND, Manifest, Row, Run
+from tbrnet.features.runs.scores import Mistake, confident_mistakes, examples, group_scores
 from tbrnet.features.runtime.errors import UserError
 
 CONFUSED_PAIRS = 10
 MOST_CURVES = 30
+MOST_GROUPS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class ClassScore:
     videos: int
     recall: float | None  # percent
     precision: float | None
+    f1: float | None
     attention: list[float]  # the mean weight of each segment
 
 
@@ -34,6 +36,7 @@ class Details:
     #: Test videos by (label, prediction), summed over splits and averaged over seeds.
     confusion: dict[tuple[int, int], float]
     classes: list[ClassScore]
+    groups: list[tuple[str, int, float]]  # name, test videos and top-1, the weakest first
     confused: list[tuple[str, str, float]]
     curves: dict[str, list[list[float]]]
     attention: list[float]
@@ -48,8 +51,8 @@ def details_of(run: Run, name: str) -> Details:
     weights: list[NDArray[np.float32]] = []
     labels: list[int] = []
     models = [run.row_in(row, split) for split in manifest.splits]
-    # The probe has no curves, so where it is selected the first decoder's are shown.
-    networks = [manifest.rows[0] if model.decoder == PROBE else model for model in models]
+    # A baseline has no curves, so where one is selected the first decoder's are shown.
+    networks = [manifest.rows[0] if model.decoder in BASELINES else model for model in models]
     for split, network in zip(manifest.splits, networks, strict=True):
         for seed in range(manifest.seeds):
             answers = run.trial(row, split, seed).scores.argmax(axis=1).tolist()
@@ -78,6 +81,7 @@ def details_of(run: Run, name: str) -> Details:
             videos=round(truths[index]),
             recall=hits / truths[index] if truths[index] else None,
             precision=hits / guesses[index] if guesses[index] else None,
+            f1=2 * hits / (truths[index] + guesses[index]) if truths[index] else None,
             attention=own.mean(axis=0).tolist() if len(own) else [],
         )
 
@@ -93,6 +97,7 @@ def details_of(run: Run, name: str) -> Details:
         networks=list(dict.fromkeys(n.name.removesuffix(BLEND) for n in networks)),
         confusion=confusion,
         classes=[class_score(index) for index in range(len(names))],
+        groups=group_scores(run, row)[:MOST_GROUPS],
         confused=sorted(wrong, key=lambda pair: -pair[2])[:CONFUSED_PAIRS],
         curves=curves,
         attention=attention.mean(axis=0).tolist() if len(attention) else [],

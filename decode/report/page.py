@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -22,6 +23,9 @@ from tbrnet.features.runtime.errors import OptionError
 from tbrnet.features.runtime.files import MARK, local_path, refuse_others_file, write_text
 from tbrnet.features.store.spec import TEST_ENCODERS
 
+if TYPE_CHECKING:  # slow to import
+    import pandas as pd
+
 MOST_SPLITS_PRINTED = 12
 
 
@@ -40,6 +44,13 @@ class Report:
     lines: list[Line]
     notes: list[str]
     failed: dict[str, str]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The `lines` as a data frame, indexed by name."""
+        import pandas as pd
+
+        return pd.DataFrame(self.lines).set_index("name")
 
     def __str__(self) -> str:
         return "\n".join([as_text(grid(self.lines)), *self.notes])
@@ -85,7 +96,8 @@ def summarise(runs: Sequence[Run], path: Path) -> Report:
         >>> print(tbrnet.summarise([run], run.folder))
     """
     lines, first, notes = lines_of(runs), runs[0], []
-    if len(splits := first.manifest.splits) <= MOST_SPLITS_PRINTED:
+    splits = first.manifest.splits
+    if len(splits) <= MOST_SPLITS_PRINTED and splits[0].n_train:
         notes.append(f"{lines[0].name}:")
         for split in splits:
             score = f"{lines[0].by_split[split.number]:.1f} " if lines[0].by_split else ""

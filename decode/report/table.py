@@ -135,11 +135,13 @@ def as_text(cells: list[list[str]]) -> str:
     )
 
 
-def as_markdown(cells: list[list[str]]) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~!#@:])", r"\\\1", text.replace("\n", " "))
+def markdown_text(text: str) -> str:
+    """Keep a user's text from being read as markup."""
+    return re.sub(r"([\\`*_\[\]<>|&$~!#@:])", r"\\\1", text.replace("\n", " "))
 
-    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in cells)
+
+def as_markdown(cells: list[list[str]]) -> str:
+    header, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in cells)
     return "\n".join([header, "|---" + "|--:" * (len(cells[0]) - 1) + "|", *rows]) + "\n"
 
 

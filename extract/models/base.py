@@ -22,7 +22,7 @@ class Encoder(nn.Module):
     Attributes:
         sampling: The frames and the flow that `forward` gets.
         feature: The layers that are joined into the stored feature. Empty means all.
-        trained_on: Public data sets ("UCF101", "HMDB51") whose labels shaped the weights.
+        trained_on: Which of "UCF101", "HMDB51" and "Kinetics" gave the weights their labels.
         fingerprinted: Whatever else than its weights and sampling shapes a feature, fit for JSON.
 
     Example:

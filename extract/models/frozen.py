@@ -28,8 +28,23 @@ class ImageConfig:
     streams: str
 
 
-class ImageModel(Encoder):
+class Frozen(Encoder):
+    """`blueprint` has all that it takes to build the backbone again with no download."""
+
+    architecture: str
+    model: Any
+    mean: Any
+    std: Any
+    blueprint: dict[str, Any]
+
+    def backbone_weights(self) -> dict[str, Tensor]:
+        return dict(self.model.state_dict())
+
+
+class ImageModel(Frozen):
     """Any timm model with its own preprocessing: the pooled output for one frame a segment."""
+
+    architecture = "timm"
 
     def __init__(self, model: Any, config: ImageConfig) -> None:
         super().__init__()
@@ -56,6 +71,8 @@ class ImageModel(Encoder):
 
 class Dinov2(ImageModel):
     """For a frame, and for four pictures of flow: the class token ‖ the mean moving token."""
+
+    architecture = "dinov2"
 
     def __init__(self, model: Any, config: ImageConfig) -> None:
         super().__init__(model, config)
@@ -97,8 +114,10 @@ def zoom_to_motion(images: Tensor, speed: Tensor) -> Tensor:
     return nn.functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-class VideoModel(Encoder):
+class VideoModel(Frozen):
     """A video model from transformers, such as VideoMAE or V-JEPA 2: its mean token."""
+
+    architecture = "transformers"
 
     def __init__(self, model: Any, sampling: Sampling, mean: Any, std: Any) -> None:
         super().__init__()
@@ -108,13 +127,32 @@ class VideoModel(Encoder):
 
     def named_hashes(self) -> Iterator[str]:
         """An older transformers may have kept the names that the checkpoint has."""
+        yield from super().named_hashes()
+        as_saved = {f"model.{name}": x for name, x in self.backbone_weights().items()}
+        yield named_hash(as_saved, self.fingerprinted)
+
+    def backbone_weights(self) -> dict[str, Tensor]:
+        """These have a checkpoint's names, which later versions of transformers still read."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        yield from super().named_hashes()
-        as_saved = revert_weight_conversion(self.model, self.model.state_dict())
-        yield named_hash({f"model.{name}": x for name, x in as_saved.items()}, self.fingerprinted)
+        return dict(revert_weight_conversion(self.model, self.model.state_dict()))
 
     def forward(self, rgb: Tensor, flow: Tensor) -> Tensor:
         frames = normalise(rgb, self.mean, self.std).transpose(1, 2)
         tokens: Tensor = self.model(frames, **self.arguments).last_hidden_state
         return tokens.mean(dim=1)
+
+
+class ClipModel(Frozen):
+    """A video classifier from torchvision, without its last layer."""
+
+    architecture = "torchvision"
+
+    def __init__(self, model: nn.Module, sampling: Sampling, mean: Any, std: Any) -> None:
+        super().__init__()
+        self.model, self.sampling, self.mean, self.std = model, sampling, mean, std
+        self.fingerprinted = [mean, std]
+
+    def forward(self, rgb: Tensor, flow: Tensor) -> Tensor:
+        features: Tensor = self.model(normalise(rgb, self.mean, self.std))
+        return features

@@ -104,7 +104,10 @@ def as_begun(
     folder: Path, training: EncoderTraining, reading: Reading
 ) -> tuple[EncoderTraining, Reading]:
     """Fill in how the training in `folder` mirrored and framed, so that new defaults leave it."""
-    if not (folder / "run.json").exists() or not (run := Manifest.read(folder)).is_encoder:
+    if not (folder / "run.json").exists():
+        return training, reading
+    run = Manifest.read(folder)
+    if run.splits[0].sources[0].spec.init is None:  # another kind of run
         return training, reading
     began = run.splits[0].sources[0].spec.settings()
     reading = Reading(**{name: began[name] for name in (*UNSTATED, "flow")} | reading.given())

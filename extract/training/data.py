@@ -98,11 +98,11 @@ class ClipCache:
         }
 
     def _read(
-        self, video: Video, sampling: Sampling, segment: int | None = None
+        self, video: Video, sampling: Sampling, segments: Sequence[int] | None = None
     ) -> Clip | VideoError:
         """Try twice: one slow moment of a disk must not cost a video its place in a training."""
-        clip = self.readers.read(video, sampling, segment)
-        return clip if isinstance(clip, Clip) else self.readers.read(video, sampling, segment)
+        clip = self.readers.read(video, sampling, segments)
+        return clip if isinstance(clip, Clip) else self.readers.read(video, sampling, segments)
 
     def _keep(self, path: Path, clip: Clip) -> None:
         partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")  # other jobs may write it too
@@ -120,7 +120,7 @@ class ClipCache:
                 else file.get_tensor("flow")[0]
             )
             return file.get_slice("rgb")[number], flow
-        clip = self._read(video, self.sampling, number)
+        clip = self._read(video, self.sampling, [number])
         if isinstance(clip, VideoError):
             raise UserError(f"{video.name} can no longer be read: {clip}. Mend it, and resume.")
         return clip.rgb[0], clip.flow[0]

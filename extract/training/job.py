@@ -35,6 +35,7 @@ from tbrnet.features.protocol.leaks import TrainingProvenance
 from tbrnet.features.protocol.plan import Plan
 from tbrnet.features.protocol.planning import Planner, unlabelled_plan
 from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.runs.experiment_file import EXPERIMENT, experiment_text
 from tbrnet.features.runs.run import Manifest, Row, Run, RunSplit, Source
 from tbrnet.features.runs.writer import RunWriter, check_destination
 from tbrnet.features.runtime.errors import OptionError, UserError
@@ -102,7 +103,12 @@ def train_encoder(
                 for row in rows:
                     trial = trial_of(row.name, scores, plan, trainer.state.history)
                     writer.put(row.key(split, 0), trial, {})
-        return context.broadcast(lambda: _finish(writer))
+        experiment = experiment_text(
+            "train-encoder",
+            {"videos": Path(videos), "encoder": encoder},
+            {"variant": variant, "reading": reading, "training": training, "protocol": protocol},
+        )
+        return context.broadcast(lambda: _finish(writer, experiment))
 
 
 class _Job:
@@ -242,7 +248,7 @@ class _Job:
         trained = replace(
             self.start.source,
             weights=self.start.network.weights_hash(),
-            provenance=[*self.past, _provenance(plan, self.protocol, self.folder)],
+            provenance=[*self.past, _provenance(plan, self.folder)],
             fitted_on=state.fitted_on,
         )
         device, epochs = self.context.device.type, state.history.best_epochs
@@ -255,28 +261,23 @@ def _parts(plan: Plan) -> list[list[int]]:
     return [part.tolist() for part in (split.train, split.val, split.test)]
 
 
-def _provenance(plan: Plan, protocol: Protocol, folder: Path) -> TrainingProvenance:
-    grouping, keys = plan.grouping, plan.grouping.keys
-    naming = grouping.own if grouping.own and not protocol.group_by else protocol
-    train, val, test = (sorted({k for i in part for k in keys[i]}) for part in _parts(plan))
+def _provenance(plan: Plan, folder: Path) -> TrainingProvenance:
+    (split,) = plan.splits
     used = {index for part in _parts(plan) for index in part}
-    return TrainingProvenance(
-        source="/".join(folder.resolve().parts[-2:]),
-        split=plan.splits[0].number if test else None,
-        train=train,
-        val=val,
-        test=test,
+    return replace(
+        plan.provenance("/".join(folder.resolve().parts[-2:]), split.train),
+        split=split.number if len(split.test) else None,
+        val=plan.keys_of(split.val),
+        test=plan.keys_of(split.test),
         unused=[
             v.name for i, v in enumerate(plan.videos) if i not in used and v.status != "failed"
         ],
-        signatures=grouping.signatures(),
-        group_by=naming.group_by or grouping.found_by,
-        group_prefix=naming.group_prefix,
+        signatures=plan.grouping.signatures(),
     )
 
 
-def _finish(writer: RunWriter | None) -> Run:
+def _finish(writer: RunWriter | None, experiment: str) -> Run:
     assert writer is not None
-    run = writer.finish()
+    run = writer.finish(files={EXPERIMENT: experiment})
     (writer.folder / checkpoint.FILE).unlink(missing_ok=True)
     return run

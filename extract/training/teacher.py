@@ -15,6 +15,7 @@ from tbrnet.features.dataset.matching import namesakes
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.runtime.errors import UserError, some
 from tbrnet.features.runtime.files import digest
+from tbrnet.features.store.location import is_store
 from tbrnet.features.store.segments import pooling
 from tbrnet.features.store.store import Store
 
@@ -30,7 +31,7 @@ class Teacher:
     def __init__(self, choice: str | Path) -> None:
         self.choice = choice
         self.store = None
-        if "://" in str(choice) or Path(choice, "zarr.json").exists():
+        if is_store(choice):
             self.store = Store(choice)
             header = self.store.header
             self.provenance, self.identity = header.provenance, header.fingerprint

@@ -1,6 +1,6 @@
 """One video as an encoder needs it: the sampled frames and their flow."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tbrnet.extract.video.file import VideoFile
+from tbrnet.extract.video.file import FrameArray, VideoFile
 from tbrnet.extract.video.flow import DIS_PRESETS, estimator, pack
 from tbrnet.extract.video.folder import FrameFolder, ImageStack
 from tbrnet.extract.video.framing import Box, Frame, Image, box_around_motion, framed, framed_flow
@@ -26,7 +26,7 @@ THUMBNAIL_SIDE = 96
 # The frames of a signature, whatever the encoder. Most are among the default encoder's own.
 SIGNED = Sampling(segments=signatures.MOMENTS, frames=4, flow=None, spacing="within")
 
-Source = VideoFile | FrameFolder | ImageStack
+Source = VideoFile | FrameFolder | ImageStack | FrameArray
 
 
 @dataclass(frozen=True)
@@ -80,18 +80,33 @@ class Clip:
 def read_clip(
     video: Video,
     sampling: Sampling,
-    segment: int | None = None,
+    segments: Sequence[int] | None = None,
     alive: Callable[[], None] = lambda: None,
 ) -> Clip:
-    """Decode one video, or one of its segments. `alive` is called whenever the work advances."""
+    """Decode one video, or some of its segments. `alive` is called whenever the work advances."""
     stamp = stamp_of(video.path)
-    source = _open(video.path, stamp, sampling, alive)
+    clip = clip_of(_open(video.path, stamp, sampling, alive), video, sampling, segments, alive)
+    # Another machine's copy of the file has another stamp, but the same content.
+    is_same = video.stamp in ("", stamp) or _content(video.path, stamp) == video.content
+    if not is_same or stamp_of(video.path) != stamp:
+        raise VideoError("the file changed while it was being read")
+    return clip
+
+
+def clip_of(
+    source: Source,
+    video: Video,
+    sampling: Sampling,
+    segments: Sequence[int] | None = None,
+    alive: Callable[[], None] = lambda: None,
+) -> Clip:
+    """Sample, frame and compute flow. Of `video`, only the start and the end count."""
     frames: dict[int, Frame] = {}
     while True:  # a second time if decoding shows the header's count or times wrong
         choice = choose_frames(sampling, source.times, video.start, video.end)
         signed = choose_frames(SIGNED, source.times, video.start, video.end).frames
-        if segment is not None:
-            choice = choice.only(segment)
+        if segments is not None:
+            choice = choice.only(segments)
         seen = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
         if not (lacking := seen.union(signed.ravel().tolist()) - frames.keys()):
             break
@@ -103,10 +118,6 @@ def read_clip(
         if number in seen:
             images[number] = framed(images[number], box, *_square(sampling.size, sampling))
     flow, pending = _flow(source, frames, images, boxes, choice, sampling, alive)
-    # Another machine's copy of the file has another stamp, but the same content.
-    is_same = video.stamp in ("", stamp) or _content(video.path, stamp) == video.content
-    if not is_same or stamp_of(video.path) != stamp:
-        raise VideoError("the file changed while it was being read")
     shape = _largest(image.shape for image in images.values())
     rgb = np.array([[_padded(images[number], shape) for number in own] for own in choice.frames])
     glances = np.array([[frames[n].glance for n in own] for own in signed], np.float32).mean(axis=1)

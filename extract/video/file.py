@@ -253,6 +253,27 @@ class VideoFile:
         return frame.to_ndarray(format="rgb48le" if frame.format.is_rgb else "gray16le", threads=1)
 
 
+class FrameArray:
+    """Frames in memory, as (frame, height, width, 3) bytes. They are scaled as a file's are."""
+
+    def __init__(self, frames: Image, sampling: Sampling) -> None:
+        self.frames, self.sampling = frames, sampling
+        self.times = np.arange(len(frames), dtype=np.float64) / sampling.fps
+
+    def is_reinterpreted(self, end: float | None) -> bool:
+        return False
+
+    def read(self, wanted: list[int]) -> dict[int, Frame]:
+        _, height, width, _ = self.frames.shape
+        check_resolution(width, height)
+        view, scaler = window(width, height, self.sampling.size, self.sampling), VideoReformatter()
+        frames = {}
+        for number in wanted:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(self.frames[number]), "rgb24")
+            frames[number] = view.cut(colour.to_rgb(frame, view.width, view.height, scaler))
+        return frames
+
+
 def _check_length(seconds: float, frames: int) -> None:
     if seconds > MAX_HOURS * 3600 or frames > MAX_FRAMES:
         raise VideoError(f"it is past the limit of {MAX_HOURS} hours or {MAX_FRAMES:,} frames")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import LifoQueue
@@ -18,7 +18,9 @@ from typing import TYPE_CHECKING, Self
 
 import cv2
 
-from tbrnet.extract.video.clip import Clip, read_clip
+from tbrnet.extract.video.clip import Clip, clip_of, read_clip
+from tbrnet.extract.video.file import FrameArray
+from tbrnet.extract.video.framing import Image
 from tbrnet.features.dataset.identity import cause
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.runtime.errors import VideoError
@@ -47,7 +49,9 @@ class Reader:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
 
-    def read(self, video: Video, sampling: Sampling, segment: int | None) -> Clip | VideoError:
+    def read(
+        self, video: Video, sampling: Sampling, segments: Sequence[int] | None
+    ) -> Clip | VideoError:
         if self.process is None or self.process.poll() is not None:
             self.close()
             self.process = subprocess.Popen(
@@ -61,7 +65,7 @@ class Reader:
         assert process.stdin and process.stdout
         heard = time.monotonic()
         try:
-            pickle.dump((video, sampling, segment), process.stdin)
+            pickle.dump((video, sampling, segments), process.stdin)
             process.stdin.flush()
             while answer is None:
                 heard, watchdog = time.monotonic(), threading.Timer(STALL_SECONDS, process.kill)
@@ -110,18 +114,34 @@ class Readers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for reader in self.all:
             reader.close()
 
     def read(
-        self, video: Video, sampling: Sampling, segment: int | None = None
+        self, video: Video, sampling: Sampling, segments: Sequence[int] | None = None
     ) -> Clip | VideoError:
         reader = self.idle.get()
         try:
-            clip = reader.read(video, sampling, segment)
+            clip = reader.read(video, sampling, segments)
         finally:
             self.idle.put(reader)
-        if isinstance(clip, VideoError) or clip.pending is None:
+        return clip if isinstance(clip, VideoError) else self._with_flow(clip)
+
+    def read_frames(
+        self, frames: Image, sampling: Sampling, segments: Sequence[int] | None = None
+    ) -> Clip | VideoError:
+        """Read an array. There is no decoder that could crash, so it stays in this process."""
+        try:
+            clip = clip_of(FrameArray(frames, sampling), Video(name=""), sampling, segments)
+        except VideoError as error:
+            return error
+        return self._with_flow(clip)
+
+    def _with_flow(self, clip: Clip) -> Clip:
+        if clip.pending is None:
             return clip
         from tbrnet.extract.video.tvl1 import with_flow
 
@@ -156,8 +176,8 @@ def serve() -> None:
 
     with suppress(EOFError):
         while True:
-            video, sampling, segment = pickle.load(sys.stdin.buffer)
+            video, sampling, segments = pickle.load(sys.stdin.buffer)
             try:
-                send(read_clip(video, sampling, segment, alive))
+                send(read_clip(video, sampling, segments, alive))
             except Exception as error:  # whatever a strange file provokes is that file's failure
                 send(VideoError(cause(error) or type(error).__name__))

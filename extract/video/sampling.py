@@ -1,5 +1,6 @@
 """Which frames of a video an encoder sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +18,8 @@ class ChosenFrames:
     pairs: NDArray[np.intp]  # (segment, flow, 2): the two frames of each flow field
     bounds: NDArray[np.float64]  # (segment, 2): seconds
 
-    def only(self, segment: int) -> ChosenFrames:
-        return ChosenFrames(**{name: array[[segment]] for name, array in vars(self).items()})
+    def only(self, segments: Sequence[int]) -> ChosenFrames:
+        return ChosenFrames(**{name: array[list(segments)] for name, array in vars(self).items()})
 
 
 def choose_frames(

@@ -14,6 +14,7 @@ from tbrnet.extract.weights.pretrained import (
     load_dinov2,
     load_image_model,
     load_resnets,
+    load_torchvision_model,
     load_video_model,
 )
 from tbrnet.features.runtime.errors import OptionError
@@ -84,12 +85,18 @@ def _video_model(name: str, variant: Variant) -> Encoder:
     return load_video_model(name.removeprefix("hf:"))
 
 
+def _torchvision_model(name: str, variant: Variant) -> Encoder:
+    _refuse_options(variant.given(), name)
+    return load_torchvision_model(name.removeprefix("torchvision:"))
+
+
 #: Each gets the whole name and the options. A key that ends in a colon stands for a family.
 BUILDERS: dict[str, Callable[[str, Variant], Encoder]] = {
     **dict.fromkeys(TRAINABLE, _two_stream),
     "dinov2": _dinov2,
     "timm:": _image_model,
     "hf:": _video_model,
+    "torchvision:": _torchvision_model,
 }
 
 
@@ -104,7 +111,7 @@ def is_name(name: object) -> bool:
 def local_model(name: object) -> str | None:
     """Return `timm:FOLDER` or `hf:FOLDER` with its whole path, or None for any other choice."""
     family, colon, folder = str(name).partition(":")
-    is_local = is_name(name) and folder and Path(folder).is_dir()
+    is_local = is_name(name) and family in ("timm", "hf") and folder and Path(folder).is_dir()
     return f"{family}{colon}{Path(folder).resolve()}" if is_local else None
 
 

@@ -19,7 +19,11 @@ from huggingface_hub.errors import (
 
 from tbrnet.features.runtime.errors import UserError, some
 
-SIGNS = {"UCF101": r"ucf(?![-_ ]?crime)|ApplyEyeMakeup", "HMDB51": r"hmdb|flic_flac"}
+SIGNS = {
+    "UCF101": r"ucf(?![-_ ]?crime)|ApplyEyeMakeup",
+    "HMDB51": r"hmdb|flic_flac",
+    "Kinetics": r"kinetics|\bk[467]00\b",
+}
 INCIDENTAL = ("_name_or_path", "transformers_version")
 CARD = "README.md"
 

@@ -116,9 +116,8 @@ def reopen(spec: FeatureSpec, folder: str | None, choice: Choice | None = None) 
     except UserError:
         if not spec.revisions:
             raise
-        encoder = load_encoder(
-            choice, variant, {}
-        )  # a mirror or a cache may have only another commit
+        # A mirror or a cache may have only another commit.
+        encoder = load_encoder(choice, variant, {})
     if not has_weights_of(spec, encoder):
         raise UserError(
             f"The encoder {encoder.folder or encoder.name} is not the one that made the features: "

@@ -1,8 +1,10 @@
-"""Loading other people's models from timm and transformers, and what their cards say.
+"""Loading other people's models from timm, transformers and torchvision.
 
-Both libraries are slow to import, so each is imported only when one of its models is asked for.
+These libraries are slow to import, so each is imported only when one of its models is asked for.
 """
 
+import json
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,20 +12,32 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from tbrnet.extract.models import stinp
 from tbrnet.extract.models.base import IMAGENET_MEAN, IMAGENET_STD
-from tbrnet.extract.models.frozen import Dinov2, ImageConfig, ImageModel, VideoModel
+from tbrnet.extract.models.frozen import (
+    ClipModel,
+    Dinov2,
+    Frozen,
+    ImageConfig,
+    ImageModel,
+    VideoModel,
+)
 from tbrnet.extract.models.layers import ConvNorm, Gate
 from tbrnet.extract.models.stinp import FLOW_STACK, UNITS, SpaceTime, Stinp
 from tbrnet.extract.weights import hub
-from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.errors import OptionError, UserError
+from tbrnet.features.store.encoder_folder import EncoderManifest
 from tbrnet.features.store.spec import Sampling
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 JEPA_FRAMES = 16  # V-JEPA 2 takes any number; its own 64 would repeat a segment's frames
+#: The frames of a clip and the seconds between them, as torchvision's models were scored.
+#: S3D's own 128 frames would be several whole videos.
+TORCHVISION_CLIPS = {"mvit": (16, 1 / 7.5), "swin": (32, 1 / 15)}
+USUAL_CLIP = (16, 1 / 15)
 PREPROCESSING = ("video_preprocessor_config.json", "preprocessor_config.json")
 FLOW_CONTRAST = 3  # a mean of flow fields is fainter than a photograph
 
@@ -32,6 +46,7 @@ def load_dinov2(config: ImageConfig) -> Dinov2:
     """It learned from no labels, so its card is not read."""
     encoder = Dinov2(_from_timm(DINOV2, dynamic_img_size=True)[0], config)
     encoder.fingerprinted = [encoder.mean, encoder.std, False]
+    encoder.blueprint = _timm_blueprint(encoder, {"dynamic_img_size": True})
     return encoder
 
 
@@ -41,10 +56,24 @@ def load_image_model(name: str, config: ImageConfig) -> ImageModel:
     encoder = ImageModel(model, config)
     local_config = Path(name).is_dir() and hub.settings_of(name, "config.json")
     encoder.fingerprinted = [encoder.mean, encoder.std, local_config]
+    has_own_config = Path(name).is_dir() or ":" in name
+    own = hub.settings_of(repository, "config.json") if has_own_config else {}
+    encoder.blueprint = _timm_blueprint(encoder, own.get("model_args", {}))
     encoder.trained_on = hub.fine_tuned_on(
         repository, model.pretrained_cfg.get("label_names") or ()
     )
     return encoder
+
+
+def _timm_blueprint(encoder: ImageModel, arguments: dict[str, Any]) -> dict[str, Any]:
+    own = encoder.model.pretrained_cfg
+    kept = ("input_size", "fixed_input_size", "crop_pct", "mean", "std")
+    return {
+        "name": own["architecture"],
+        "arguments": arguments,
+        "preprocessing": {name: own[name] for name in kept if name in own},
+        "streams": encoder.config.streams,
+    }
 
 
 def _from_timm(name: str, **arguments: Any) -> tuple[Any, str]:
@@ -98,12 +127,9 @@ def _missing_weights() -> Iterator[set[str]]:
 
 def load_video_model(name: str) -> VideoModel:
     """`name` is a repository on huggingface.co, or a folder."""
-    try:
-        from transformers import AutoModel
-    except ImportError:
-        raise UserError("hf: encoders need transformers: pip install transformers") from None
+    transformers = _transformers()
     with hub.fetching(name):
-        loaded: Any = AutoModel.from_pretrained(
+        loaded: Any = transformers.AutoModel.from_pretrained(
             name,
             revision=hub.revision(name),
             dtype="float32",
@@ -133,6 +159,7 @@ def load_video_model(name: str) -> VideoModel:
     )
     encoder = VideoModel(model, sampling, mean, std)
     encoder.fingerprinted = [mean, std, hub.settings_of(name, "config.json")]
+    encoder.blueprint = {"config": json.loads(config.to_json_string(use_diff=False))}
     encoder.trained_on = hub.fine_tuned_on(name, list(config.id2label.values()))
     return encoder
 
@@ -140,6 +167,82 @@ def load_video_model(name: str) -> VideoModel:
 def _side(size: Any) -> int:
     """Sizes are written as 224, {"shortest_edge": 224} or {"height": 224, "width": 224}."""
     return int(min(filter(None, size.values())) if isinstance(size, dict) else size or 0)
+
+
+def load_torchvision_model(name: str) -> ClipModel:
+    """Load a video classifier with its weights from Kinetics-400, and drop its last layer."""
+    from torchvision import models
+
+    if name not in (names := models.list_models(models.video)):
+        raise OptionError(f"torchvision has no video model {name!r}, only {', '.join(names)}.")
+    weights = models.get_model_weights(name)["KINETICS400_V1"]
+    try:
+        model = models.get_model(name, weights=weights)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(
+            f"Can't load torchvision's {name}: {str(error).splitlines()[0]}\nCheck the connection, "
+            f"or save {weights.url} in {Path(torch.hub.get_dir(), 'checkpoints')}."
+        ) from error
+    own = weights.transforms()
+    frames, step_seconds = TORCHVISION_CLIPS.get(name[:4], USUAL_CLIP)
+    sampling = Sampling(
+        frames=frames,
+        step_seconds=step_seconds,
+        size=own.crop_size[0],
+        crop_share=own.crop_size[0] / min(own.resize_size),
+        flow=None,
+    )
+    encoder = ClipModel(_without_classifier(model), sampling, own.mean, own.std)
+    encoder.blueprint = {"name": name}
+    encoder.trained_on = ("Kinetics",)
+    return encoder
+
+
+def _without_classifier(model: nn.Module) -> nn.Module:
+    last = next(layer for layer in ("fc", "head", "classifier") if hasattr(model, layer))
+    setattr(model, last, nn.Identity())
+    return model
+
+
+def rebuild(manifest: EncoderManifest, weights: dict[str, Tensor]) -> Frozen:
+    """Return a frozen encoder that was saved whole. Nothing is downloaded."""
+    blueprint, sampling = manifest.config["blueprint"], manifest.sampling
+    mean, std, *_ = fingerprinted = manifest.config["fingerprinted"]
+    encoder: Frozen
+    if manifest.architecture == VideoModel.architecture:
+        transformers = _transformers()
+        config = transformers.AutoConfig.for_model(**blueprint["config"])
+        kind = transformers.MODEL_MAPPING[type(config)]
+        model = kind.from_pretrained(None, config=config, state_dict=weights, dtype="float32")
+        encoder = VideoModel(model, sampling, mean, std)
+    elif manifest.architecture == ClipModel.architecture:
+        from torchvision import models
+
+        model = _without_classifier(models.get_model(blueprint["name"]))
+        model.load_state_dict(weights)
+        encoder = ClipModel(model, sampling, mean, std)
+    else:
+        import timm
+
+        model = timm.create_model(
+            blueprint["name"],
+            num_classes=0,
+            pretrained_cfg_overlay=blueprint["preprocessing"],
+            **blueprint["arguments"],
+        )
+        model.load_state_dict(weights)
+        kind = {own.architecture: own for own in (ImageModel, Dinov2)}[manifest.architecture]
+        encoder = kind(model, ImageConfig(blueprint["streams"]))
+    encoder.blueprint, encoder.fingerprinted = blueprint, fingerprinted
+    return encoder
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("hf: encoders need transformers: pip install transformers") from None
+    return transformers
 
 
 @torch.no_grad()

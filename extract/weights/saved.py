@@ -13,7 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tbrnet.extract.models.base import Encoder, TwoStream
+from tbrnet.extract.models.frozen import Frozen
 from tbrnet.extract.weights.catalog import ARCHITECTURES
+from tbrnet.extract.weights.pretrained import rebuild
 from tbrnet.features.dataset.identity import file_hash
 from tbrnet.features.protocol.leaks import TrainingProvenance
 from tbrnet.features.runtime.errors import UserError
@@ -37,13 +39,18 @@ class LoadedEncoder:
 
 def save(encoder: LoadedEncoder, folder: Path, training: dict[str, Any] | None = None) -> None:
     network = encoder.network
-    assert isinstance(network, TwoStream)
+    assert isinstance(network, TwoStream | Frozen)
+    if isinstance(network, TwoStream):
+        weights, config = network.state_dict(), asdict(network.config)
+    else:
+        weights = network.backbone_weights()
+        config = {"blueprint": network.blueprint, "fingerprinted": network.fingerprinted}
     with replacing(folder / WEIGHTS) as partial:
-        save_tensors(network.state_dict(), partial)
+        save_tensors(weights, partial)
     EncoderManifest(
         name=encoder.name,
         architecture=network.architecture,
-        config=asdict(network.config),
+        config=config,
         sampling=network.sampling,
         weights=encoder.weights,
         file_hash=file_hash(folder / WEIGHTS),
@@ -73,10 +80,7 @@ def load(folder: Path) -> LoadedEncoder:
     manifest = EncoderManifest.read(folder)
     damaged = UserError(f"The encoder {folder} is damaged: its weights are not those it saved.")
     try:
-        network_type, config_type = ARCHITECTURES[manifest.architecture]
-        config = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest.config.items()}
-        network: TwoStream = network_type(config_type(**config))
-        network.load_state_dict(load_tensors(folder / WEIGHTS), assign=True)
+        network = _network(manifest, load_tensors(folder / WEIGHTS))
     except (SafetensorError, RuntimeError, FileNotFoundError, KeyError) as error:
         raise damaged from error
     if network.weights_hash() != manifest.weights:
@@ -90,6 +94,16 @@ def load(folder: Path) -> LoadedEncoder:
         provenance=manifest.provenance,
         fitted_on=manifest.fitted_on,
     )
+
+
+def _network(manifest: EncoderManifest, weights: dict[str, torch.Tensor]) -> Encoder:
+    if manifest.architecture not in ARCHITECTURES:
+        return rebuild(manifest, weights)
+    network_type, config_type = ARCHITECTURES[manifest.architecture]
+    config = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest.config.items()}
+    network: Encoder = network_type(config_type(**config))
+    network.load_state_dict(weights, assign=True)
+    return network
 
 
 def keep_with(store: Store, encoder: LoadedEncoder) -> None:

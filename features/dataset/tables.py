@@ -4,9 +4,11 @@ import csv
 import io
 import os
 import re
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tbrnet.features.dataset.headings import Heading, choose_columns, heading_of, likeness
 from tbrnet.features.dataset.parts import part_word
@@ -82,6 +84,15 @@ def read_lines(path: Path) -> list[str]:
     if "\0" in text:
         raise not_text
     return io.StringIO(text).readlines()
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads("".join(read_lines(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not TOML: {error}. Write lines like hidden = [64, 128]."
+        ) from None
 
 
 def read_table(path: Path, required: Sequence[str] = ()) -> list[TableRow]:

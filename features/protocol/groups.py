@@ -19,6 +19,8 @@ PUBLIC_NAMES = {
         r"([^/]+)_[a-z]_(?:cm|nm)_np\d+_[a-z]{2}_[a-z]{3}_\d+[^/]*$", re.IGNORECASE
     ),
 }
+# A YouTube video, and the seconds at which a cut of ten starts and ends.
+KINETICS_NAME = re.compile(r"(?:^|/)([\w-]{11})_(0\d{5})_(0\d{5})(?:\.\w+)?$")
 
 
 def file_key(video: Video) -> str:
@@ -32,6 +34,8 @@ def group_keys(video: Video, protocol: Protocol) -> set[str]:
         if match := next(filter(None, map(pattern.search, video.file.split("/"))), None):
             # UCF101's copies vary in letter case. HMDB51 has sources that differ in nothing else.
             keys.add(f"{data_set}:{match[1].casefold() if data_set == 'UCF101' else match[1]}")
+    if (match := KINETICS_NAME.search(video.file)) and int(match[3]) - int(match[2]) == 10:
+        keys.add(f"Kinetics:{match[1]}")
     names = [video.group]
     if protocol.group_by:
         if not (name := regex_group(video, protocol.group_by)):

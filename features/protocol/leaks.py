@@ -8,10 +8,12 @@ from tbrnet.features.protocol.groups import FILE, NAMED, file_key, named_key, re
 from tbrnet.features.protocol.stretches import CUT, Timeline, cut_key
 from tbrnet.features.runtime.errors import LeakError, some
 
+DECODERS_SOURCE = "its decoders"  # a model's own training, beside its encoders'
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingProvenance:
-    """One training in an encoder's past. The lists hold keys, as `group_keys` makes them."""
+    """One training in a model's past. The lists hold keys, as `group_keys` makes them."""
 
     source: str
     split: int | None = None  # None: it trained on everything
@@ -51,6 +53,32 @@ def inherited_key(video: Video, training: TrainingProvenance | None) -> set[str]
     return set()
 
 
+def seen_keys(
+    videos: Sequence[Video], keys: Sequence[set[str]], training: TrainingProvenance
+) -> list[set[str]]:
+    """Return for each video those of its `keys` that `training` learned from."""
+    seen, public = {*training.train, *training.val}, f"{training.data_set}:"
+    times, hits = Timeline(seen), []
+    for video, own in zip(videos, keys, strict=True):
+        hit = {key for key in own | {file_key(video)} if key in seen or key.startswith(public)}
+        hits.append(hit | {cut_key(video)} if times.overlaps(video) else hit)
+    return hits
+
+
+def how_seen(hits: Sequence[set[str]]) -> tuple[str, str]:
+    """Return words for how videos with these `seen_keys` were used, and any hint for a remedy."""
+    same_files = all(any(key.startswith((FILE, CUT)) for key in hit) for hit in hits if hit)
+    how = "were used, as they are or as copies," if same_files else "are of groups that were used"
+    shared = set[str]().union(*hits)
+    if not all(key.startswith(NAMED) for key in shared):
+        return how, ""
+    groups = some(sorted(key.removeprefix(NAMED) for key in shared))
+    return how, (
+        f"\nNo file is shared, only group names ({groups}). If these are other people or "
+        "places with the same names, tell them apart with --group-prefix NAME."
+    )
+
+
 def refuse_seen(
     split: int,
     videos: Sequence[Video],
@@ -59,19 +87,11 @@ def refuse_seen(
 ) -> None:
     """Refuse test videos, given with their `keys`, that an encoder in the chain has seen."""
     for training in provenance:
-        seen, public = {*training.train, *training.val}, f"{training.data_set}:"
-        times, hits = Timeline(seen), []
-        for video, own in zip(videos, keys, strict=True):
-            hit = {key for key in own | {file_key(video)} if key in seen or key.startswith(public)}
-            hits.append(hit | {cut_key(video)} if times.overlaps(video) else hit)
+        hits = seen_keys(videos, keys, training)
         leaked = [video.name for video, hit in zip(videos, hits, strict=True) if hit]
         if not leaked:
             continue
-        shared = set().union(*hits)
-        same_files = all(any(key.startswith((FILE, CUT)) for key in hit) for hit in hits if hit)
-        how = (
-            "were used, as they are or as copies," if same_files else "are of groups that were used"
-        )
+        how, hint = how_seen(hits)
         remedy = f"Use an encoder trained for split {split}: `run --train-encoder` makes one each."
         if training.data_set:
             remedy = f"Use a checkpoint that was not fine-tuned on {training.data_set}."
@@ -79,14 +99,8 @@ def refuse_seen(
             remedy = "Score other videos, or train with --final, which gives no score."
         elif training.split != split:
             remedy = f"Score --split {training.split} of the encoder's own lists. Or: {remedy}"
-        if all(key.startswith(NAMED) for key in shared):
-            groups = some(sorted(key.removeprefix(NAMED) for key in shared))
-            remedy += (
-                f"\nNo file is shared, only group names ({groups}). If these are other people or "
-                "places with the same names, tell them apart with --group-prefix NAME."
-            )
         raise LeakError(
             f"{len(leaked):,} of split {split}'s test videos ({some(leaked)}) {how} to train or "
             f"validate this encoder or one that it learned from ({training.summary()}), so their "
-            f"score would be too high.\n{remedy}"
+            f"score would be too high.\n{remedy}{hint}"
         )

@@ -52,6 +52,7 @@ class Planner:
             grouping=grouping,
             units=grouping.groups,
             splits=[],
+            protocol=protocol,
             notes=notes,
             data_set=full_set(classes, grouping.keys, listed),
         )
@@ -108,6 +109,7 @@ def unlabelled_plan(videos: Sequence[Video], protocol: Protocol) -> Plan:
         grouping=grouping,
         units=grouping.groups,
         splits=[split],
+        protocol=protocol,
         notes=[],
     )
 

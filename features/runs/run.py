@@ -3,9 +3,9 @@
 import json
 import zlib
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,21 @@ from safetensors import SafetensorError, safe_open
 
 from tbrnet.features.protocol.groups import FILE
 from tbrnet.features.protocol.plan import Plan, Split
+from tbrnet.features.runtime.csv_files import read_frame
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.files import digest, read_manifest
 from tbrnet.features.store.spec import FeatureSpec
 
-PROBE, SELECTED, BLEND = "linear", "selected", "+probe"
+if TYPE_CHECKING:  # slow to import
+    import pandas as pd
+
+PROBE, TEMPORAL, SELECTED, BLEND = "linear", "temporal", "selected", "+probe"
+#: Every run has these rows. They are fitted exactly, so they need no recipe and no seed.
+BASELINES = (TEMPORAL, PROBE)
 PROBE_SETTINGS = ("retrain", "selection")
 TRIALS_FOLDER = "cells"
-THUMBNAILS = "thumbnails.json"
+THUMBNAILS, LEARNED, REVIEW = "thumbnails.json", "learned.json", "review.csv"
+TABLES = ("results.csv", "predictions.csv")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -103,8 +110,8 @@ class Row:
     settings: dict[str, Any]
 
     def key(self, split: RunSplit, seed: int) -> str:
-        """Name the trial. The probe draws nothing at random, so its seeds share one."""
-        if self.decoder == PROBE:
+        """Name the trial. A baseline's seeds share one."""
+        if self.decoder in BASELINES:
             seed = 0
         return digest([split.key, self.decoder, self.settings, seed])
 
@@ -136,6 +143,11 @@ class Trial:
     val_loss: float | None
     val_scores: NDArray[np.float32] | None = None  # (validation video, class); not in format 1
     attention: NDArray[np.float32] | None = None  # (test video, segment)
+    #: The temporal decoder's answers for training videos, each with its group left out.
+    left_out_scores: NDArray[np.float32] | None = None  # (video, class)
+    left_out_videos: NDArray[np.intp] | None = (
+        None  # their places in the training part, then the val
+    )
     curves: dict[str, list[float]] = field(default_factory=dict)  # a value for each epoch
     chosen: dict[str, Any] = field(default_factory=dict)  # what validation picked
 
@@ -171,10 +183,14 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     finished: bool = False
     selected: list[str] = field(default_factory=list)  # each split's row, once it is finished
+    sharpness: list[float] = field(
+        default_factory=list
+    )  # and the factor that calibrates its logits
 
     @property
-    def is_encoder(self) -> bool:
-        return "selection" not in self.rows[0].settings
+    def has_decoders(self) -> bool:
+        """If not, it holds the scores of an encoder's own classifiers, or of an evaluation."""
+        return "selection" in self.rows[0].settings
 
     @classmethod
     def of(cls, plans: list[Plan], splits: list[RunSplit], rows: list[Row], seeds: int) -> Self:
@@ -192,7 +208,9 @@ class Manifest:
 
     def encoders(self, row: Row, split: RunSplit) -> str:
         """Name the encoders whose features a row reads."""
-        read = {0} if self.is_encoder else {part[0] for part in row.settings["selection"]["parts"]}
+        read = set(range(len(split.sources)))
+        if self.has_decoders:
+            read = {part[0] for part in row.settings["selection"]["parts"]}
         return " + ".join(split.sources[number].encoder for number in sorted(read))
 
     def trials(self) -> list[tuple[Row, RunSplit, int]]:
@@ -206,7 +224,10 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        content = read_manifest(folder, "run")
+        return cls.from_json(read_manifest(folder, "run"), folder / "run.json")
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], path: Path) -> Self:
         try:
             content["rows"] = [Row(**row) for row in content["rows"]]
             content["splits"] = [
@@ -215,7 +236,13 @@ class Manifest:
             ]
             return cls(**content)
         except (KeyError, TypeError) as error:
-            raise UserError(f"{folder / 'run.json'} is damaged ({error}).") from error
+            raise UserError(f"{path} is damaged ({error}).") from error
+
+
+def sharpened(probabilities: NDArray[np.float32], sharpness: float) -> NDArray[np.float32]:
+    """Multiply the logits of (..., class) probabilities by `sharpness`."""
+    powers = (probabilities / probabilities.max(axis=-1, keepdims=True)) ** np.float32(sharpness)
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
 def trial_path(folder: Path, key: str) -> Path:
@@ -255,7 +282,7 @@ class Run:
 
     Example:
         >>> run = tbrnet.Run("out/run")
-        >>> run.manifest.classes, run.failed
+        >>> run.results.groupby("decoder")["top1"].mean()
     """
 
     def __init__(self, folder: str | Path, manifest: Manifest | None = None) -> None:
@@ -270,9 +297,19 @@ class Run:
         return self.manifest.failed
 
     @property
+    def results(self) -> pd.DataFrame:
+        """`results.csv`: the scores of each row, split and seed."""
+        return read_frame(self.folder / TABLES[0], ["decoder", "encoder", "model"])
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """`predictions.csv`: the answer of each row, split and seed for each test video."""
+        return read_frame(self.folder / TABLES[1], ["decoder", "video", "label", "predicted"])
+
+    @property
     def rows(self) -> list[Row]:
         """The lines of its table. The first is its answer: for an encoder, the fused classifier."""
-        return self.manifest.rows if self.manifest.is_encoder else [ANSWER, *self.manifest.rows]
+        return [ANSWER, *self.manifest.rows] if self.manifest.has_decoders else self.manifest.rows
 
     def row_in(self, row: Row, split: RunSplit) -> Row:
         """Return the row with trials that `row` stands for in one split."""
@@ -284,25 +321,27 @@ class Run:
         if manifest.selected:
             pairs = zip(manifest.splits, manifest.selected, strict=True)
             return {split.number: named[name] for split, name in pairs}
+
+        def merit(split: RunSplit, row: Row) -> tuple[float, float]:
+            top1, loss = self.validation(row, [split]) or (0.0, 0.0)
+            return round(top1, 6), -loss
+
         # Format 1 did not select. It answered with one of its decoders, never with the probe.
         decoders = [row for row in manifest.rows if row.decoder != PROBE] or manifest.rows
-        return {split.number: self.favourite(split, decoders) for split in manifest.splits}
+        return {s.number: max(decoders, key=partial(merit, s)) for s in manifest.splits}
 
-    def favourite(self, split: RunSplit, rows: list[Row]) -> Row:
-        """Return the row with the best top-1, then loss, on this split's validation videos.
-
-        With none to tell, it is the probe, which has the least to go wrong.
-        """
-
-        def merit(row: Row) -> tuple[float, float, bool]:
-            top1, loss = self.validation(row, [split]) or (0.0, 0.0)
-            return round(top1, 6), -loss, row.decoder == PROBE
-
-        return max(rows, key=merit)
+    def sharpness(self, row: Row, split: RunSplit) -> float:
+        """Return the factor on a row's logits. Only the answer is calibrated."""
+        if row is not ANSWER or not self.manifest.sharpness:
+            return 1.0
+        numbers = [own.number for own in self.manifest.splits]
+        return self.manifest.sharpness[numbers.index(split.number)]
 
     def trial(self, row: Row, split: RunSplit, seed: int) -> Trial:
         key = self.row_in(row, split).key(split, seed)
         arrays, facts = read_arrays(trial_path(self.folder, key), "test.")
+        if (sharpness := self.sharpness(row, split)) != 1:
+            arrays["scores"] = sharpened(arrays["scores"], sharpness)
         return Trial(**{**facts, **arrays})
 
     def weights(self, key: str) -> Arrays:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tbrnet.features.protocol.groups import FILE
+from tbrnet.features.protocol.stretches import CUT
 from tbrnet.features.runs.run import Row, Run
 
 RESAMPLES = 2000
@@ -70,6 +72,19 @@ def outcomes(run: Run, row: Row) -> Outcomes:
         np.concatenate([np.full(len(c), 1 / len(c)) for c in correct]),
         np.concatenate(correct),
     )
+
+
+def group_scores(run: Run, row: Row) -> list[tuple[str, int, float]]:
+    """Return each named group's test videos and top-1, the weakest first."""
+    by_group: dict[str, list[float]] = {}
+    if not run.manifest.splits[0].videos:
+        return []
+    own = outcomes(run, row)
+    for key, share in zip(own.groups, own.correct.tolist(), strict=True):
+        if not key.startswith((FILE, CUT)):
+            by_group.setdefault(key.partition(":")[2], []).append(share)
+    scores = [(name, len(x), 100 * sum(x) / len(x)) for name, x in by_group.items()]
+    return sorted(scores, key=lambda line: (line[2], line[0]))
 
 
 def pooled_mean_class(run: Run, row: Row) -> float:

@@ -6,12 +6,9 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from tbrnet.features.runs.run import Row, Run, RunSplit
+from tbrnet.features.runs.run import TABLES, Row, Run, RunSplit
 from tbrnet.features.runs.scores import Scores, score
-from tbrnet.features.runtime.csv_files import csv_text
-
-TABLES = ("results.csv", "predictions.csv")
-DECIMALS = 4
+from tbrnet.features.runtime.csv_files import DECIMALS, csv_text
 
 
 def tables_of(run: Run) -> dict[str, str]:

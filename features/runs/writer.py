@@ -3,7 +3,7 @@
 import json
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -14,7 +14,11 @@ import numpy as np
 from safetensors.numpy import save
 
 from tbrnet import __version__
+from tbrnet.features.runs.experiment_file import EXPERIMENT
 from tbrnet.features.runs.run import (
+    LEARNED,
+    REVIEW,
+    TABLES,
     THUMBNAILS,
     TRIALS_FOLDER,
     Arrays,
@@ -26,7 +30,7 @@ from tbrnet.features.runs.run import (
     read_arrays,
     trial_path,
 )
-from tbrnet.features.runs.tables import TABLES, tables_of
+from tbrnet.features.runs.tables import tables_of
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.files import (
     MARK,
@@ -72,7 +76,7 @@ class RunWriter:
                         raise
             if old and not overwrite:
                 writer._refuse_loss(old)
-            if old and replace(old, versions={}, finished=False, selected=[]) == manifest:
+            if old and _as_begun(replace(old, versions={})) == manifest:
                 writer.manifest = old
             else:
                 writer._reopen()
@@ -80,9 +84,9 @@ class RunWriter:
 
     def _reopen(self) -> None:
         """Before any result changes, take away all that shows the old ones."""
-        self.manifest = replace(self.manifest, finished=False, selected=[])
+        self.manifest = _as_begun(self.manifest)
         write_manifest(self.folder, "run", self.manifest.to_json())
-        for name in (*TABLES, THUMBNAILS):
+        for name in (*TABLES, THUMBNAILS, LEARNED, REVIEW, EXPERIMENT):
             (self.folder / name).unlink(missing_ok=True)
         for home in (self.folder, self.folder.resolve().parent):  # `run` reports beside the run
             if _reports_on(home / REPORTS[0], self.folder.resolve().name, home == self.folder):
@@ -131,7 +135,7 @@ class RunWriter:
             self._reopen()
         arrays = {f"weights.{name}": array for name, array in weights.items()}
         facts: dict[str, Any] = dict(vars(trial)) if trial else {}
-        for name in ("scores", "val_scores", "attention"):
+        for name in ("scores", "val_scores", "attention", "left_out_scores", "left_out_videos"):
             if (array := facts.pop(name, None)) is not None:
                 arrays[f"test.{name}"] = array
         arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
@@ -141,21 +145,20 @@ class RunWriter:
             partial.write_bytes(save(arrays, metadata))
         self.whole.add(key)
 
-    def select(self) -> Run:
-        """Settle each split's answer, once every trial is written."""
-        manifest = self.manifest
-        if not (manifest.selected or manifest.is_encoder):
-            choose = Run(self.folder, manifest).favourite
-            selected = [choose(split, manifest.rows).name for split in manifest.splits]
-            self.manifest = replace(manifest, selected=selected)
-        return Run(self.folder, replace(self.manifest, finished=True))
+    def select(self, answers: Sequence[tuple[Row, float]]) -> None:
+        """Settle each split's answer, with the factor that calibrates its logits."""
+        selected, sharpness = [row.name for row, _ in answers], [x for _, x in answers]
+        self.manifest = replace(self.manifest, selected=selected, sharpness=sharpness)
 
-    def finish(self, shared: Sequence[str] = (), thumbnails: Mapping[str, str] = {}) -> Run:
-        """Write the tables. `shared` are the keys of weights that several rows use."""
-        run = self.select()
-        for name, text in tables_of(run).items():
+    def written(self) -> Run:
+        """Return the run as far as it is written."""
+        return Run(self.folder, self.manifest)
+
+    def finish(self, shared: Collection[str] = (), files: Mapping[str, str] = {}) -> Run:
+        """Write the tables, and `files` by name. `shared` are keys of weights that rows share."""
+        run = Run(self.folder, replace(self.manifest, finished=True))
+        for name, text in ({THUMBNAILS: "{}"} | dict(files) | tables_of(run)).items():
             write_text(self.folder / name, text)
-        write_text(self.folder / THUMBNAILS, json.dumps(thumbnails))
         if self.overwrite:
             kept = {*shared, *(row.key(split, seed) for row, split, seed in run.manifest.trials())}
             for path in (self.folder / TRIALS_FOLDER).glob("*.safetensors"):
@@ -163,6 +166,10 @@ class RunWriter:
                     path.unlink()
         write_manifest(self.folder, "run", run.manifest.to_json())
         return Run(self.folder)
+
+
+def _as_begun(manifest: Manifest) -> Manifest:
+    return replace(manifest, finished=False, selected=[], sharpness=[])
 
 
 def _apart_from_code(row: Row) -> Row:

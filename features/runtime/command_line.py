@@ -1,10 +1,11 @@
 """Turning groups of settings into the options of a command, and its help into sections."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field, fields, replace
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from tbrnet.features.runtime.options import Option, Settings, flag
 
@@ -97,6 +98,12 @@ def _option(
     )
 
 
-def take[S: Settings](group: type[S], given: dict[str, Any], names: Mapping[str, str] = {}) -> S:
-    """Build `group` from the options that a command was `given`."""
-    return group(**{f.name: given[names.get(f.name, f.name)] for f in fields(group)})
+def take[S: Settings](group: type[S], base: S | None = None, names: Mapping[str, str] = {}) -> S:
+    """Build `group` from the running command's options. Those that were not typed are `base`'s."""
+    context = click.get_current_context()
+    typed = {}
+    for setting in fields(group):
+        name = names.get(setting.name, setting.name)
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            typed[setting.name] = context.params[name]
+    return replace(base or group(), **typed)

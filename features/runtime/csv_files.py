@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from tbrnet.features.runtime.files import write_text
 if TYPE_CHECKING:  # slow to import
     import pandas as pd
 
+DECIMALS = 4  # of scores and probabilities
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
@@ -32,6 +34,13 @@ def csv_text(table: pd.DataFrame) -> str:
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_text(path, csv_text(table))
+
+
+def read_frame(path: Path, text_columns: Sequence[str]) -> pd.DataFrame:
+    """Read what `write_csv` wrote. A class named `NA` or `007` stays so."""
+    import pandas as pd
+
+    return pd.read_csv(path, converters=dict.fromkeys(text_columns, unescape))
 
 
 def read_csv(path: Path | str) -> list[dict[str, str]]:

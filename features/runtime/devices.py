@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -142,3 +143,14 @@ def map_on_cores[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterat
         yield from map_ahead(function, items, cores, use_one_core)
     finally:
         torch.set_num_threads(cores)  # the threads have changed the default too
+
+
+class CorePool:
+    """A lasting thread for each core, for work so short that starting threads would show."""
+
+    def __init__(self) -> None:
+        self.size = torch.get_num_threads()
+        self.threads = ThreadPoolExecutor(self.size, initializer=use_one_core)
+        all_started = threading.Barrier(self.size)
+        list(self.threads.map(lambda _: all_started.wait(), range(self.size)))
+        torch.set_num_threads(self.size)  # the threads have changed the default too

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from tbrnet.features.runtime.errors import OptionError, UserError, some
 
-FORMATS = {"store": 2, "encoder": 2, "run": 2, "export": 2}
+FORMATS = {"store": 2, "encoder": 2, "run": 2, "export": 2, "model": 2}
 MARK = "made by tbrnet"  # near the start of each single file that we write
 PARTIAL = ".partial"
 LOCK = ".tbrnet-lock"

@@ -151,3 +151,7 @@ class Lease:
                 is_ours = False
         self.ends = now + SAFE_SHARE * LEASE_SECONDS if is_ours else 0.0
         return is_ours
+
+
+def is_store(path: str | Path) -> bool:
+    return "://" in str(path) or Path(path, "zarr.json").exists()

@@ -63,7 +63,7 @@ def test_stored_flow_is_enlarged_with_the_picture():
 
 def test_one_segment_is_framed_as_its_clip(tmp_path):
     video = write_video(tmp_path / "a.mp4", in_corner(moving_square("left", 0, 30), 1))
-    for whole, one in zip(seen(video), seen(video, segment=2), strict=True):
+    for whole, one in zip(seen(video), seen(video, segment=[2]), strict=True):
         assert (whole[2] == one[0]).all()
 
 

@@ -1,14 +1,19 @@
+import copy
 import json
+import shutil
 
 import huggingface_hub
 import pytest
 import timm
 import torch
+import torchvision
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
 import tbrnet
+from tbrnet.extract.inference.engine import as_input, blank_segment
 from tbrnet.extract.models.base import named_hash, normalise
 from tbrnet.extract.models.res_c3d import ResC3D, ResC3DConfig
 from tbrnet.extract.models.stinp import Stinp, StinpConfig
@@ -214,7 +219,7 @@ def test_transformers_video_models(shared_videos, tmp_path, family):
     [
         ("videomae-finetuned-ucf101-subset", "", ("UCF101",)),
         ("model", "---\ndatasets:\n- hmdb51\n---\n", ("HMDB51",)),
-        ("model", "Trained on Kinetics-400. It transfers well to UCF101.", ()),
+        ("model", "Trained on Kinetics-400. It transfers well to UCF101.", ("Kinetics",)),
     ],
 )
 def test_what_a_checkpoint_says_it_learned(tmp_path, name, card, expected):
@@ -235,3 +240,70 @@ def test_an_encoder_must_give_a_row_for_each_segment(shared_videos, tmp_path):
 
     with pytest.raises(tbrnet.UserError, match=r"not \(segment, width\)"):
         tbrnet.extract_features(shared_videos, tmp_path, encoder=Wrong())
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "size", "width"),
+    [("mc3_18", 16, 112, 512), ("s3d", 16, 224, 1024), ("mvit_v2_s", 16, 224, 768)],
+)
+def test_torchvisions_features_are_its_classifiers_input(monkeypatch, name, frames, size, width):
+    whole = torchvision.models.get_model(name).eval()
+    monkeypatch.setattr(torchvision.models, "get_model", lambda *_, **__: copy.deepcopy(whole))
+    encoder = catalog.build(f"torchvision:{name}", Variant())
+    assert (encoder.sampling.frames, encoder.sampling.size) == (frames, size)
+    assert encoder.trained_on == ("Kinetics",)
+    if name == "mvit_v2_s":  # too slow to run here
+        assert isinstance(encoder.model.head, torch.nn.Identity)
+        return
+    rgb = torch.rand(1, 3, frames, size, size)
+    own = torchvision.models.get_model_weights(name).DEFAULT.transforms(resize_size=(size, size))
+    with torch.no_grad():
+        features = encoder(rgb, torch.empty(0))
+        last = whole.fc if name == "mc3_18" else lambda x: whole.classifier(x.view(1, -1, 1, 1, 1))
+        torch.testing.assert_close(last(features).flatten(1), whole(own(rgb.transpose(1, 2))))
+    assert features.shape == (1, width)
+
+
+def test_a_torchvision_model_that_cannot_be_had(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr(torchvision.models, "get_model", offline)
+    with pytest.raises(tbrnet.UserError, match=r"no route\n.*r3d_18-\w+\.pth in .*checkpoints"):
+        catalog.build("torchvision:r3d_18", Variant())
+    with pytest.raises(tbrnet.OptionError, match="no video model 'resnet18', only mc3_18"):
+        catalog.build("torchvision:resnet18", Variant())
+
+
+def small_backbone(family, folder, monkeypatch):
+    """Return the name of a frozen encoder with random weights."""
+    if family == "hf":
+        sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+        config = transformers.VideoMAEConfig(image_size=32, num_frames=4, **sizes)
+        transformers.VideoMAEModel(config).save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text('{"size": 32}')
+        return f"hf:{folder}"
+    if family == "timm":
+        arguments = {"depth": 1, "img_size": 32}
+        model = timm.create_model("vit_tiny_patch16_224", **arguments)
+        model.pretrained_cfg["input_size"] = (3, 32, 32)
+        timm.models.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+        return f"timm:{folder}"
+    create, build = timm.create_model, torchvision.models.get_model
+    changes = {"pretrained": False, "depth": 1}
+    monkeypatch.setattr(timm, "create_model", lambda name, **k: create(name, **k | changes))
+    monkeypatch.setattr(torchvision.models, "get_model", lambda name, **_: build(name))
+    return family
+
+
+@pytest.mark.parametrize("family", ["hf", "timm", "dinov2", "torchvision:mc3_18"])
+def test_a_downloaded_encoder_is_saved_whole(family, tmp_path, monkeypatch):
+    source = loading.load_encoder(small_backbone(family, tmp_path / "hub", monkeypatch), Variant())
+    saved.save(source, tmp_path / "saved")
+    shutil.rmtree(tmp_path / "hub", ignore_errors=True)
+    again = loading.load_encoder(tmp_path / "saved", Variant())
+    rgb, flow = as_input(*blank_segment(source.network.sampling))
+    inputs = torch.rand_like(rgb), torch.rand_like(flow)
+    with torch.no_grad():
+        torch.testing.assert_close(again.network(*inputs), source.network(*inputs))
+    assert (again.weights, again.provenance) == (source.weights, source.provenance)

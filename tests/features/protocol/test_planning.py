@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -272,3 +273,11 @@ def test_a_checkpoint_tuned_on_ucf101_cannot_score_it():
     with pytest.raises(LeakError, match="fine-tuned on UCF101"):
         make_plan(videos, Protocol(), past)
     assert make_plan(people(), Protocol(), past).splits
+
+
+@pytest.mark.parametrize(("times", "is_seen"), [("000015_000025", True), ("020501_020502", False)])
+def test_a_model_of_kinetics_cannot_score_kinetics(times, is_seen):
+    videos = [video(f"{'ab'[n % 2]}/{n:011}_{times}.mp4") for n in range(12)]
+    past = [TrainingProvenance(source="torchvision:r3d_18", data_set="Kinetics")]
+    with pytest.raises(LeakError, match="not fine-tuned on") if is_seen else nullcontext():
+        assert len(make_plan(videos, Protocol(), past).splits) == 5
