@@ -11,7 +11,7 @@ from tbrnet.features.runtime.errors import UserError, some
 from tbrnet.features.runtime.progress import log
 
 
-def _joined(heads: str, tails: str = "") -> set[str]:
+def joined(heads: str, tails: str = "") -> set[str]:
     """Return each head alone, and followed by each tail."""
     return {head + tail for head, tail in product(heads.split(), ["", *tails.split()])}
 
@@ -20,21 +20,21 @@ PEOPLE = "subject participant person actor patient performer signer individual a
 #: For each column, its other spellings: those that are sure first, those of last resort last.
 SPELLINGS = {
     "path": (
-        _joined("video file filename filepath videopath"),
-        _joined("video file clip movie media recording", "path file name filepath filename")
-        - _joined("clip movie media recording")
-        | _joined("videos files paths fullpath relativepath framedir"),
-        _joined("clip movie media recording name folder videoid clipid"),
+        joined("video file filename filepath videopath"),
+        joined("video file clip movie media recording", "path file name filepath filename")
+        - joined("clip movie media recording")
+        | joined("videos files paths fullpath relativepath framedir"),
+        joined("clip movie media recording name folder videoid clipid"),
     ),
     "label": (
-        _joined("class"),
-        _joined("labels label class action activity behavior behaviour gesture", "name label"),
-        _joined("category exercise classid labelid actionid classindex"),
+        joined("class"),
+        joined("labels label class action activity behavior behaviour gesture", "name label"),
+        joined("category exercise classid labelid actionid classindex"),
     ),
-    "group": (_joined("group", "id name"), _joined(PEOPLE, "id name no number code")),
-    "split": (_joined("subset partition splitname datasplit traintest set dataset phase usage"),),
-    "start": (_joined("start"), _joined("begin beginning onset"), _joined("from in first")),
-    "end": (_joined("end"), _joined("stop finish"), _joined("to out until offset last")),
+    "group": (joined("group", "id name"), joined(PEOPLE, "id name no number code")),
+    "split": (joined("subset partition splitname datasplit traintest set dataset phase usage"),),
+    "start": (joined("start"), joined("begin beginning onset"), joined("from in first")),
+    "end": (joined("end"), joined("stop finish"), joined("to out until offset last")),
 }
 TIMES = ("start", "end")
 LAST_RESORT = 3
@@ -72,14 +72,14 @@ def heading_of(text: str) -> Heading | None:
     for column, ranks in SPELLINGS.items():
         for rank, spellings in enumerate(({column}, *ranks)):
             if column in TIMES:
-                if found := _time_heading(text, column, max(rank, 1), spellings):
+                if found := time_heading(text, column, max(rank, 1), spellings):
                     return found
             elif plain in spellings:
                 return Heading(text, column, max(rank, 1))
     return None
 
 
-def _time_heading(text: str, column: str, rank: int, spellings: set[str]) -> Heading | None:
+def time_heading(text: str, column: str, rank: int, spellings: set[str]) -> Heading | None:
     """Read `Stop (s)`, `time_end`, `startFrame` or `Begin Time - msec`."""
     run_together = r"(?i)\b(t|time|frame)?(start|begin|end|stop)(time|frame|ms|sec)?"
     words = words_of(re.sub(run_together + r"(?![a-z])", r"\1 \2 \3", text))

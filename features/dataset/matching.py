@@ -74,15 +74,20 @@ class Matcher:
         name = typed_path(row)
         name, cut = re.fullmatch(r"(.*?)((?:#[\d.]+-[\d.]*)?)", name).groups()  # type: ignore[union-attr]
         cut = cut or cut_name("", row.seconds("start"), row.seconds("end"))
+        found = self.named(name, row.where, cut)
+        if not found:
+            refuse_several_labels(row, lambda shorter: self.ending.get(_tails(shorter)[-1]))
+        return found
+
+    def named(self, name: str, where: str, cut: str = "") -> list[int]:
+        """Return the videos of the one file that a path with forward slashes fits."""
         tails = _tails(name)
         found = self.whole.get(tails[0]) or self.ending.get(tails[0])
         found = found or next((self.whole[tail] for tail in tails if tail in self.whole), [])
         found = [index for index in found if self.videos[index].name.endswith(cut)]
         found = [index for index in found if self.videos[index].file == name] or found
-        if not found:
-            refuse_several_labels(row, lambda shorter: self.ending.get(_tails(shorter)[-1]))
         if len(files := {self.videos[index].file for index in found}) > 1:
-            raise UserError(f"{row.where}: {name} fits {some(sorted(files))}. Give the whole path.")
+            raise UserError(f"{where}: {name} fits {some(sorted(files))}. Give the whole path.")
         return found
 
     def assign(self, entries: Sequence[Entry], source: object) -> dict[int, Entry]:

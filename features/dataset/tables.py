@@ -5,7 +5,7 @@ import io
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,11 @@ TOTAL = re.compile(
     re.IGNORECASE,
 )
 COMMENTS = ("# ", "```")
+
+#: How much a line is like the header. (0, 0) is not at all.
+type Score = Callable[[Sequence[str]], tuple[int, int]]
+#: From a table's name, its headings and the values under each, to the headings to use.
+type Choose = Callable[[str, Sequence[str], Sequence[Collection[str]]], dict[int, Heading]]
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,56 @@ class TableRow:
         return round(unit * sum(float(x) * 60.0**power for power, x in enumerate(places)), 6)
 
 
+@dataclass(frozen=True)
+class Grid:
+    """The cells of a text table or of one sheet, before their columns have a meaning."""
+
+    path: Path
+    sheet: str
+    above: list[list[str]]  # the lines before the header
+    records: list[tuple[str, list[str]]]  # (place, cells), of which the first is the header
+    delimiter: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}, sheet {self.sheet!r}" if self.sheet else str(self.path)
+
+    @property
+    def header(self) -> list[str]:
+        return [cell.strip() for cell in self.records[0][1]]
+
+    def rows(self, choose: Choose) -> list[TableRow]:
+        """Name the cells of the columns that `choose` picks. Comments and totals are left out."""
+        texts, body = self.header, []
+        for where, raw in self.records[1:]:
+            cells = [unescape(cell.strip()) for cell in raw]
+            if not any(cells) or cells == texts or cells[0].startswith(COMMENTS):
+                continue
+            if any(cells[len(texts) :]):
+                raise UserError(
+                    f"{where} has more cells than the header. "
+                    f"Quote names that hold {self.delimiter!r}."
+                )
+            body.append((where, cells + [""] * (len(texts) - len(cells))))
+        values = [{cells[place] for _, cells in body} for place in range(len(texts))]
+        chosen = choose(self.name, texts, values)
+        headings = {heading.column: heading for heading in chosen.values()}
+        rows = []
+        for where, cells in body:
+            named = {heading.column: cells[place] for place, heading in chosen.items()}
+            is_last = cells is body[-1][1]
+            if _is_total(self.path, where, named.get("path", ""), cells, is_last):
+                continue
+            if any("\n" in cell for cell in named.values()):
+                raise UserError(
+                    f"{where} has a cell that runs over a line's end. Check its quotes."
+                )
+            if named.get("path") == "":
+                raise UserError(f"{where} has no path.")
+            rows.append(TableRow(where, named, self.delimiter != ",", headings))
+        return rows
+
+
 def read_lines(path: Path) -> list[str]:
     """Return the lines of a UTF-8 text file that is within the limits."""
     if not path.is_file():
@@ -97,8 +152,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_table(path: Path, required: Sequence[str] = ()) -> list[TableRow]:
     """Read a text table or a workbook with a `path` column, or headerless `path label` lines."""
-    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES and path.is_file()
-    rows = _from_workbook(path) if is_workbook else _from_text(path)
+    grids = read_grids(path, likeness)
+    if _is_workbook(path):
+        rows = _from_sheets(path, grids)
+    else:
+        rows = grids[0].rows(choose_columns) if grids else list(_headerless(path, read_lines(path)))
     if not rows:
         raise UserError(f"{path} lists no video.")
     if missing := [column for column in required if any(column not in row.cells for row in rows)]:
@@ -106,13 +164,23 @@ def read_table(path: Path, required: Sequence[str] = ()) -> list[TableRow]:
     return rows
 
 
-def _from_text(path: Path) -> list[TableRow]:
+def read_grids(path: Path, score: Score) -> list[Grid]:
+    """Return a text file's table, or each sheet's. The line that scores best is the header."""
+    return list(_workbook_grids(path, score) if _is_workbook(path) else _text_grids(path, score))
+
+
+def _is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in WORKBOOK_SUFFIXES and path.is_file()
+
+
+def _text_grids(path: Path, score: Score) -> Iterator[Grid]:
     lines = read_lines(path)
     try:
-        header = _find_header(lines)
+        header = _find_header(lines, score)
         if header is None:
-            return list(_headerless(path, lines))
+            return
         first, delimiter = header
+        above = [next(csv.reader([line], delimiter=delimiter), []) for line in lines[:first]]
         reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
         records, line = [], first
         for cells in reader:
@@ -120,33 +188,35 @@ def _from_text(path: Path) -> list[TableRow]:
             line = first + reader.line_num
     except csv.Error as error:
         raise UserError(f"{path} is not a well-formed table: {error}. Check its quotes.") from None
-    return _under_header(path, str(path), records, delimiter)
+    yield Grid(path, "", above, records, delimiter)
 
 
-def _find_header(lines: list[str]) -> tuple[int, str] | None:
-    """Return the line and the delimiter that name the most columns, `path` among them."""
+def _find_header(lines: list[str], score: Score) -> tuple[int, str] | None:
+    """Return the line and the delimiter that score best."""
     best, found = (0, 0), None
     for number, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for delimiter in ",;\t| ":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             is_prose = delimiter == " " and not all(heading_of(c) for c in cells if c.strip())
-            if (score := likeness(cells)) > best and not is_prose:
-                best, found = score, (number, delimiter)
+            if (own := score(cells)) > best and not is_prose:
+                best, found = own, (number, delimiter)
     return found
 
 
-def _from_workbook(path: Path) -> list[TableRow]:
-    """Read the one sheet that is a list, or sheets that are named for the parts of a split."""
+def _workbook_grids(path: Path, score: Score) -> Iterator[Grid]:
     from tbrnet.features.dataset.sheets import read_sheets  # pandas takes a second to import
 
-    lists: dict[str, list[TableRow]] = {}
     for name, cells in read_sheets(path, MAX_BYTES).items():
-        scores = [likeness(row) for row in cells[:HEADER_WITHIN_LINES]]
+        scores = [score(row) for row in cells[:HEADER_WITHIN_LINES]]
         if scores and max(scores) > (0, 0):
-            sheet = f"{path}, sheet {name!r}"
+            first, sheet = scores.index(max(scores)), f"{path}, sheet {name!r}"
             records = [(f"{sheet}, row {number}", row) for number, row in enumerate(cells, 1)]
-            if rows := _under_header(path, sheet, records[scores.index(max(scores)) :], ","):
-                lists[name] = rows
+            yield Grid(path, name, cells[:first], records[first:], ",")
+
+
+def _from_sheets(path: Path, grids: Sequence[Grid]) -> list[TableRow]:
+    """Read the one sheet that is a list, or sheets that are named for the parts of a split."""
+    lists = {grid.sheet: rows for grid in grids if (rows := grid.rows(choose_columns))}
     if not lists:
         raise UserError(f"No sheet of {path} lists videos under a header such as path, label.")
     if len(lists) == 1:
@@ -161,37 +231,6 @@ def _from_workbook(path: Path) -> list[TableRow]:
         for name, rows in lists.items()
         for row in rows
     ]
-
-
-def _under_header(
-    path: Path, table: str, records: list[tuple[str, list[str]]], delimiter: str
-) -> list[TableRow]:
-    """Name the cells of (place, cells) records, of which the first is the header."""
-    texts = [cell.strip() for cell in records[0][1]]
-    body = []
-    for where, raw in records[1:]:
-        cells = [unescape(cell.strip()) for cell in raw]
-        if not any(cells) or cells == texts or cells[0].startswith(COMMENTS):
-            continue
-        if any(cells[len(texts) :]):
-            raise UserError(
-                f"{where} has more cells than the header. Quote names that hold {delimiter!r}."
-            )
-        body.append((where, cells + [""] * (len(texts) - len(cells))))
-    values = [{cells[place] for _, cells in body} for place in range(len(texts))]
-    chosen = choose_columns(table, texts, values)
-    headings = {heading.column: heading for heading in chosen.values()}
-    rows = []
-    for where, cells in body:
-        named = {heading.column: cells[place] for place, heading in chosen.items()}
-        if _is_total(path, where, named["path"], cells, is_last=cells is body[-1][1]):
-            continue
-        if any("\n" in cell for cell in named.values()):
-            raise UserError(f"{where} has a cell that runs over a line's end. Check its quotes.")
-        if not named["path"]:
-            raise UserError(f"{where} has no path.")
-        rows.append(TableRow(where, named, delimiter != ",", headings))
-    return rows
 
 
 def _is_total(table: Path, where: str, name: str, cells: list[str], is_last: bool) -> bool:
