@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,7 +77,7 @@ def read_annotations(
     behaviours = [event for own in recordings.values() for event in own if event.is_behaviour]
     points = [event for event in behaviours if event.start == event.end]
     if point_seconds is None and points:
-        labels = some(map(repr, Counter(event.label for event in points)), 9)
+        labels = some(map(repr, dict.fromkeys(event.label for event in points)), 9)
         if len(points) == len(behaviours):
             raise UserError(
                 f"{source} has only point events ({labels}). Say how long one lasts with "
@@ -191,11 +191,12 @@ def _check(event: Event, recording: str, span: tuple[float, float]) -> None:
 def _refuse_near_labels(events: Iterable[Event]) -> None:
     firsts: dict[str, Event] = {}
     for event in events:
-        key = re.sub(r"(?<=[^\W\d])[ _/-]+(?=\w)", "", event.label.casefold())
+        plain = unicodedata.normalize("NFKC", event.label).casefold().rstrip(".,;")
+        key = re.sub(r"(?<=[^\W\d])[ _/-]+(?=\w)", "", plain)
         if (first := firsts.setdefault(key, event)).label != event.label:
             raise UserError(
                 f"{event.where}: {event.label!r} and {first.label!r} ({first.where}) differ only "
-                "in letter case or spacing. Spell them alike, or name them further apart."
+                "in case, spacing or punctuation. Spell them alike, or name them further apart."
             )
 
 

@@ -43,7 +43,9 @@ def is_boris(grid: Grid) -> bool:
     columns = {heading.column for heading in _choose(grid.name, grid.header, []).values()}
     if columns >= {"time", "label", "status"}:
         return bool(columns & {"media", "observation"})
-    is_aggregated = columns >= {"observation", "media", "label", "start", "end"}
+    is_aggregated = columns >= {"media", "label", "start", "end"} and bool(
+        columns & {"observation", "offset", "lengths", "total"}
+    )
     return is_aggregated or set(map(squeezed, grid.header)) >= set(IMPORT_HEADER)
 
 

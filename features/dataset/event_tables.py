@@ -29,6 +29,7 @@ EXTRAS = {
     "tier": joined("tier", "id name"),
     "id": {"id"},
 }
+LIKE_GROUPS = EXTRAS["subject"] | SPELLINGS["group"][0]
 #: In order. They are the label only where no heading says so more surely.
 VAGUE_LABELS = ("annotation", "event", "state", "behaviors", "behaviours", "code", "type")
 
@@ -130,12 +131,28 @@ def table_events(grid: Grid, file: str, names: RecordingNames, notes: list[str])
                 "Write both times; those of a point event are the same."
             )
         events.append(replace(event, start=start or 0.0, end=math.inf if end is None else end))
-    if len({event.subject for event in events}) > 1 and "group" not in rows[0].cells:
+    _refuse_blanks(events)
+    likely = [text for text in grid.header if squeezed(text) in LIKE_GROUPS]
+    if likely and "group" not in rows[0].cells:
         notes.append(
-            f"{grid.name}: {rows[0].headings['subject'].text!r} is not a group. To keep each "
-            "one's recordings in one fold, name the column group."
+            f"{grid.name}: {likely[0]!r} is not a group. To keep each one's recordings in one "
+            "fold, name the column group."
         )
     return events
+
+
+def _refuse_blanks(events: Sequence[Event]) -> None:
+    """A blank among several names may mean the name above it, or everyone."""
+    for field in ("subject", "rater"):
+        names: dict[str, set[str]] = {}
+        for event in events:
+            names.setdefault(event.video, set()).add(getattr(event, field))
+        for event in events:
+            if event.is_behaviour and not getattr(event, field) and len(names[event.video]) > 2:
+                raise UserError(
+                    f"{event.where} has no {field}, and {event.video} has several. "
+                    "Write one in each row."
+                )
 
 
 def _sheet_part(sheet: str) -> str:
@@ -157,6 +174,8 @@ def _videos(
         if names.find(video, grid.name):
             return [video] * len(rows)
         paths = [video] * len(rows)
+    # ELAN's own table names the .eaf files, which are usually named for their videos.
+    paths = [path.removesuffix(".eaf") for path in paths]
     # A column `file` may name the files that the table was joined from, and `ID` the videos.
     are_videos = any(suffix(posixpath.basename(path)) in VIDEO_SUFFIXES for path in paths)
     is_counter = all(row.cells.get("id", "").isdigit() for row in rows)
