@@ -27,3 +27,4 @@ test: $(BIN)/tbrnet
 
 test-gpu: $(BIN)/tbrnet
 	TBRNET_REQUIRE_GPU=1 $(BIN)/pytest -k cuda
+	$(BIN)/python benchmarks/speed.py extraction

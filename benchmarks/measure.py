@@ -1,6 +1,8 @@
 """Running a tbrnet command as a user would, with its time and its peak memory."""
 
+import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -29,13 +31,19 @@ def measure(*words):
 def seconds_a_video(store):
     """Read an extraction's pace, start-up left out, from when its chunks were written."""
     ends = sorted(path.stat().st_mtime for path in Path(store, "features").glob("c.*"))
-    cores = min(os.cpu_count(), len(ends) // 2)  # videos end in waves, one for each core
+    cores = min(os.process_cpu_count(), len(ends) // 2)  # videos end in waves, one for each core
     return (sum(ends[-cores:]) - sum(ends[:cores])) / cores / (len(ends) - cores)
 
 
 def pick(videos, count, folder):
-    """Return evenly spread videos, and a list of them."""
+    """Return evenly spread videos, and a list of them. Where there are too few, they are copied."""
     listed = list_videos(videos)
+    if len(listed) < count:
+        copies = Path(folder, "copies")
+        copies.mkdir()
+        for index, video in zip(range(count), itertools.cycle(listed)):
+            shutil.copy(video.path, copies / f"{index:06}{Path(video.path).suffix}")
+        listed = list_videos(copies)
     chosen = listed[:: max(1, len(listed) // count)][:count]
     rows = (f'"{video.path}",{index % 2}\n' for index, video in enumerate(chosen))
     Path(folder, "list.csv").write_text("path,label\n" + "".join(rows))

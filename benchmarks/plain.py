@@ -85,14 +85,16 @@ def seconds_each(steps):
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def loader(clips, batch_size=None):
-    return DataLoader(clips, batch_size, num_workers=max(1, torch.get_num_threads() // 2))
+def loader(clips, device, batch_size=None):
+    """Beside a GPU, every core reads."""
+    workers = torch.get_num_threads() // (2 if device.type == "cpu" else 1)
+    return DataLoader(clips, batch_size, num_workers=max(1, workers))
 
 
 @torch.no_grad()
 def extraction_seconds(paths, device):
     """For each video."""
-    encoder, clips = Encoder().to(device).eval(), loader(Clips([paths[0], *paths]))
+    encoder, clips = Encoder().to(device).eval(), loader(Clips([paths[0], *paths]), device)
     return seconds_each(encoder(*(x.to(device) for x in clip)).cpu() for clip in clips)
 
 
@@ -111,7 +113,8 @@ def descend(model, batches):
 
 def encoder_training_seconds(paths, batch_size, device):
     """For each clip of 8 frames, with flow computed on the fly."""
-    batches = ([x[:, 0].to(device) for x in b] for b in loader(Clips(paths, True), batch_size))
+    loaded = loader(Clips(paths, True), device, batch_size)
+    batches = ([x[:, 0].to(device) for x in batch] for batch in loaded)
     return seconds_each(descend(Encoder().to(device), batches)) / batch_size
 
 

@@ -8,7 +8,7 @@ import click
 import plain
 import torch
 from measure import measure, pick, seconds_a_video
-from synthetic import write_large_store
+from synthetic import write_large_store, write_videos
 
 import tbrnet
 from tbrnet.extract.inference.engine import Inference, as_input
@@ -19,6 +19,11 @@ from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.runtime.devices import pick_device
 
 DEVICE = pick_device("auto")
+UCF101_SIZE = {"frames": 180, "height": 240, "width": 320}
+CASES = {
+    "cpu": ("random,float32", "random,int8", "res-c3d,float32"),
+    "cuda": ("random,float32", "random,bfloat16", "random,bfloat16,dis-fast"),
+}
 
 
 def show(name, seconds, baseline, unit, memory=None):
@@ -31,27 +36,30 @@ def show(name, seconds, baseline, unit, memory=None):
 
 @click.group()
 def main():
-    print(f"{DEVICE}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    name = torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else DEVICE
+    cores = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    print(f"{name}, {cores}, torch {torch.__version__}")
 
 
 @main.command()
-@click.argument("videos")
 @click.argument("cases", nargs=-1)
-@click.option("--count", default=36)
-def extraction(videos, cases, count):
-    """CASES are ENCODER,PRECISION."""
+@click.option("--videos", help="A folder or a list. Without it, videos are made up.")
+@click.option("--count", default=36 if DEVICE.type == "cpu" else 800)
+def extraction(cases, videos, count):
+    """CASES are ENCODER,PRECISION or ENCODER,PRECISION,FLOW."""
     with tempfile.TemporaryDirectory() as folder:
+        videos = videos or write_videos(Path(folder, "made"), 3, **UCF101_SIZE)
         chosen, listed = pick(videos, count, folder)
+        print("| case | videos a second | ratio | GiB |\n|---|--:|--:|--:|")
         baseline = plain.extraction_seconds([video.path for video in chosen[::3]], DEVICE)
-        show("baseline", baseline, baseline, "video")
-        for number, case in enumerate(
-            cases or ("random,float32", "random,int8", "res-c3d,float32")
-        ):
-            (encoder, precision), store = case.split(","), Path(folder, str(number))
-            _, memory = measure(
-                "extract", listed, store, "--encoder", encoder, "--precision", precision
-            )
-            show(case, seconds_a_video(store), baseline, "video", memory)
+        print(f"| the baseline | {1 / baseline:.3g} | 1× | |", flush=True)
+        for number, case in enumerate(cases or CASES[DEVICE.type]):
+            store, names = Path(folder, str(number)), ("encoder", "precision", "flow")
+            options = [f"--{name}={x}" for name, x in zip(names, case.split(","), strict=False)]
+            _, memory = measure("extract", listed, store, *options)
+            seconds = seconds_a_video(store)
+            row = case, f"{1 / seconds:.3g}", f"{baseline / seconds:.1f}×", f"{memory:.1f}"
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 @main.command()
