@@ -35,7 +35,7 @@ from tbrnet.extract.settings import (
     Reading,
     Variant,
 )
-from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.protocol.settings import ANNOTATION_OPTIONS, Protocol
 from tbrnet.features.runtime.command_line import SectionedCommand, options, take
 from tbrnet.features.runtime.errors import OptionError, UserError
 from tbrnet.features.runtime.options import Settings, flag
@@ -44,6 +44,7 @@ from tbrnet.features.runtime.options import Settings, flag
 ENCODER_NAMES = {
     n: f"encoder_{n}" for n in ("epochs", "patience", "batch_size", "learning_rate", "seed")
 }
+FOR_RECORDINGS = ("stride", "annotations", *ANNOTATION_OPTIONS)
 DECODER_NAMES = {"pool_segments": "segments"}
 STAGE_ONE: dict[str, Any] = {"variant": Variant, "reading": Reading, "hardware": Hardware}
 STAGE_TWO: dict[str, Any] = {"protocol": Protocol, "running": Running}
@@ -172,7 +173,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-@main.command(first=["labels", "splits", "group_by", "folds", "final", "device"])
+@main.command(first=["labels", "annotations", "splits", "group_by", "folds", "final"])
 @click.argument("videos", metavar="VIDEOS", nargs=-1)
 @click.argument("out")
 @encoder_option
@@ -206,7 +207,7 @@ def run(
 @click.argument("folder", metavar="ENCODER")
 @config_option
 @click.option("--encoder", metavar="NAME", help="res-c3d, c3d, tiny, stinp-1 or stinp-2.")
-@options(EncoderTraining, Protocol, Variant, Reading, Hardware)
+@options(EncoderTraining, Protocol, Variant, Reading, Hardware, skip=FOR_RECORDINGS)
 @overwrite_option
 def train_encoder(
     videos: tuple[str, ...], folder: str, config: str | None, overwrite: bool, **_: Any
@@ -221,7 +222,7 @@ def train_encoder(
         finish(trained.failed)
 
 
-@main.command(first=["segments", "precision", "device"])
+@main.command(first=["segments", "stride", "precision", "device"])
 @click.argument("videos")
 @click.argument("store")
 @encoder_option
@@ -293,8 +294,9 @@ def report(runs: tuple[str, ...], out: str | None) -> None:
     type=float,
     help="Its window in seconds. By default, as long as a training clip.",
 )
+@click.option("--overlay", is_flag=True, help="With --timeline: write the video with its labels.")
 @click.option("--saliency", is_flag=True, help="Draw where and when the model looked.")
-@click.option("--out", default=".", metavar="FOLDER", help="Where those two write their files.")
+@click.option("--out", default=".", metavar="FOLDER", help="Where those write their files.")
 @options(Hardware)
 @json_option
 def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> None:
@@ -304,7 +306,7 @@ def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> N
     good = [answer for answer in answers if not answer.error]
     if as_json:
         keys = ["video", "label", "scores", "unfamiliar"]
-        if given["timeline"]:
+        if given["timeline"] or any(answer.intervals for answer in good):
             keys.append("intervals")
         click.echo(json.dumps([{key: asdict(a)[key] for key in keys} for a in good], indent=2))
     for answer in good:
@@ -329,7 +331,7 @@ def bundle(run: str, model: str, **given: Any) -> None:
     click.echo(f"The model is in {tbrnet.bundle(run, model, **given)}.")
 
 
-@main.command(first=["labels", "group_by"])
+@main.command(first=["labels", "annotations", "group_by"])
 @click.argument("model")
 @click.argument("videos", metavar="VIDEOS", nargs=-1, required=True)
 @click.argument("out")

@@ -6,11 +6,19 @@ from pathlib import Path
 
 from tbrnet.decode.experiment import run_experiment, tasks_for
 from tbrnet.decode.models.catalog import check_decoder
+from tbrnet.decode.recordings.experiment import run_on_recordings
 from tbrnet.decode.report.page import Report, report, report_files
 from tbrnet.decode.settings import DecoderTraining, Running
 from tbrnet.decode.sweeps import rows_of
 from tbrnet.extract.extraction import fill_store
-from tbrnet.extract.settings import EncoderTraining, Extraction, Hardware, Reading, Variant
+from tbrnet.extract.settings import (
+    DEFAULT_STRIDE,
+    EncoderTraining,
+    Extraction,
+    Hardware,
+    Reading,
+    Variant,
+)
 from tbrnet.extract.store_encoder import Request
 from tbrnet.extract.training.distributed import join_group
 from tbrnet.extract.training.each_split import encoder_for_each_split
@@ -20,7 +28,7 @@ from tbrnet.features.dataset.listing import list_videos
 from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runs.experiment_file import experiment_text
 from tbrnet.features.runs.writer import check_destination
-from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.errors import OptionError, UserError
 from tbrnet.features.runtime.files import local_path
 from tbrnet.features.runtime.options import Settings
 from tbrnet.features.store.encoder_folder import ENCODER_FOLDER
@@ -47,7 +55,8 @@ def run(
     """Extract features, train a decoder and write a report. A repeated call resumes.
 
     Args:
-        videos: A folder with a folder for each class, or a list of videos.
+        videos: A folder with a folder for each class, or a list of videos. With the protocol's
+            `annotations`, a folder of long recordings.
         out: The folder that gets `features.zarr`, `run` and `report.html`.
         encoder: A name such as "dinov2", an encoder's folder, or your own `Encoder`.
         variant: Which form of a named encoder.
@@ -69,13 +78,20 @@ def run(
     """
     out = local_path(out)
     check_decoder(training.decoder, {})
+    rows = rows_of(training, {}, protocol)
+    if protocol.annotations:
+        training.for_recordings()  # refuses what is for clips, before any costly work
+    if train_encoder and (protocol.annotations or reading.stride):
+        raise OptionError("--train-encoder is for clips: it takes no --annotations or --stride.")
     check_destination(out / "run")
     if extraction.refit and (out / "run" / "run.json").exists() and not overwrite:
         raise UserError(f"--refit would replace the scores in {out / 'run'}. Add --overwrite.")
     report_files(out / "report.html")
     own_store = out / "features.zarr"
     if not train_encoder:
-        encoder, reading = _stage_one_defaults(own_store, encoder, reading, training.preset)
+        encoder, reading = _stage_one_defaults(
+            own_store, encoder, reading, training.preset, protocol
+        )
     request = Request(
         encoder=encoder, variant=variant, reading=reading, extraction=extraction, hardware=hardware
     )
@@ -85,11 +101,14 @@ def run(
         return [(own_store, protocol)]
 
     def decode() -> Report:
-        tasks = [task for store, own in stores for task in tasks_for([store], own)]
-        first = tasks[0].inputs.stores[0]
         groups = {"protocol": protocol, "training": training, "running": running}
-        experiment = _experiment(videos, request, first, train_encoder, groups)
-        rows = rows_of(training, {})
+        experiment = _experiment(videos, request, Store(stores[0][0]), train_encoder, groups)
+        if protocol.annotations:
+            trained = run_on_recordings(
+                out / "run", [own_store], protocol, rows, running, experiment, overwrite
+            )
+            return report(trained, out=out / "report.html")
+        tasks = [task for store, own in stores for task in tasks_for([store], own)]
         trained = run_experiment(out / "run", tasks, rows, running, {}, experiment, overwrite)
         summary = report(trained, out=out / "report.html")
         listed = (video for task in tasks for video in task.inputs.videos)
@@ -135,12 +154,14 @@ def _experiment(
 
 
 def _stage_one_defaults(
-    store: Path, encoder: Choice | None, reading: Reading, preset: str
+    store: Path, encoder: Choice | None, reading: Reading, preset: str, protocol: Protocol
 ) -> tuple[Choice | None, Reading]:
     """Apply the preset to a new store. One that is begun keeps its own settings."""
     if encoder is None and preset == "tiny":
         encoder = "tiny"
     if "header" not in (read_attributes(StoreLocation(store)) or {}):
+        if protocol.annotations:
+            reading = replace(reading, stride=reading.stride or DEFAULT_STRIDE)
         is_untrained = encoder is None or is_name(encoder)  # others know how they must be fed
         return encoder, reading.for_preset(preset) if is_untrained else reading
     header = Store(store).header

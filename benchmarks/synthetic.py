@@ -72,6 +72,22 @@ def write_videos(folder, each=10, motions=tuple(MOTIONS), seed=0, **size):
     return Path(folder)
 
 
+def write_recordings(folder, count=4, bouts=9, seed=0, height=48, width=64):
+    """Write recordings in which a square moves now and then, and `annotations.csv` beside them."""
+    random, lines = np.random.default_rng(seed), ["video,start,end,label"]
+    for number in range(count):
+        name, frames = f"recording{number}.mp4", []
+        for motion in random.permutation(np.resize(["left", "up", "bounce"], bouts)):
+            length, pause = random.integers(20, 36), random.integers(12, 24)
+            moving = list(moving_square(motion, [seed, number], length, height, width))
+            start = len(frames) + pause
+            frames += [moving[0]] * pause + moving
+            lines.append(f"{name},{start / 25},{len(frames) / 25},{motion}")
+        write_video(Path(folder, "recordings", name), frames)
+    Path(folder, "annotations.csv").write_text("\n".join(lines) + "\n")
+    return Path(folder, "recordings"), Path(folder, "annotations.csv")
+
+
 def write_store(path, features, labels, groups=None, shape=None):
     """Fill a store directly. `features` gives a (segment, width) array for each label."""
     from tbrnet.features.dataset.video import Video

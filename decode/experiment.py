@@ -44,12 +44,14 @@ from tbrnet.features.runtime.devices import (
 )
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.progress import progress
-from tbrnet.features.store.location import StoreLocation
+from tbrnet.features.store.spec import refuse_other_kind
 from tbrnet.features.store.store import Store
 
 
 def tasks_for(locations: Sequence[str | Path], protocol: Protocol) -> list[Task]:
     stores = [Store(location) for location in locations]
+    for store in stores:
+        refuse_other_kind(store.location, store.header.spec, protocol)
     inputs = Inputs(stores)
     provenance = [training for store in stores for training in store.header.provenance]
     planner = Planner(inputs.videos, protocol, provenance)
@@ -156,15 +158,7 @@ def _missing_trials(writer: RunWriter, modules: Mapping[str, Factory]) -> Todo:
 def _describe(task: Task, folder: Path) -> RunSplit:
     sources, seconds = [], None
     for store, rows in zip(task.inputs.stores, task.inputs.rows, strict=True):
-        header, here = store.header, StoreLocation(folder)
-        encoder = header.encoder_path and here.refer_to(store.location.follow(header.encoder_path))
-        source = Source(
-            name=here.refer_to(str(store.location)),
-            spec=header.spec,
-            encoder_path=encoder,
-            history=[training.summary() for training in header.provenance],
-        )
-        sources.append(source)
+        sources.append(Source.of(store.header, store.location, folder))
         if store.has_pictures:
             trained = [rows[task.plan.videos[index].name] for index in task.split.train]
             times, is_intact = store.salvage("times", trained)

@@ -1,11 +1,11 @@
 """From a decoder's settings to the rows of a run, and back."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 from tbrnet.decode.data.inputs import Inputs, Selection
 from tbrnet.decode.models.catalog import Factory
-from tbrnet.decode.settings import DecoderTraining
+from tbrnet.decode.settings import FOR_RECORDINGS, DecoderTraining
 from tbrnet.features.protocol.plan import Split
 from tbrnet.features.runs.run import BASELINES, BLEND, PROBE_SETTINGS, Row, RunSplit
 from tbrnet.features.runtime.definitions import code_digest
@@ -46,12 +46,18 @@ def familiarity_key(row: Row, split: RunSplit) -> str:
     return digest([split.key, "familiarity", row.settings["selection"]])
 
 
+def segments_key(row: Row, split: RunSplit) -> str:
+    """Name the projection of a recording's segments. The probe has the default width."""
+    width = row.settings.get("width", FOR_RECORDINGS["width"])
+    return digest([split.key, "segments", row.settings["selection"], width])
+
+
 def keys_of(row: Row, split: RunSplit, seeds: int) -> set[str]:
     """Name the files that a row may need to predict."""
     keys = {familiarity_key(row, split)}
     parts = [row, *row.halves()] if row.is_blend else [row]
     for own in parts:
-        keys |= {own.key(split, seed) for seed in range(seeds)}
+        keys |= {segments_key(own, split), *(own.key(split, seed) for seed in range(seeds))}
     if row.decoder not in BASELINES:
         keys.add(projection_key(row, split))
     return keys
@@ -63,12 +69,9 @@ def rows_for(
     """Return a decoder's row, and then its blend with the probe if that is wanted."""
     selection = Selection.of(inputs.stores, settings)
     settings = settings.resolved(len(split.train), sum(selection.widths), not len(split.test))
-    values = asdict(settings) | {"selection": selection.to_json()}
     if settings.decoder in BASELINES:
-        values = {key: values[key] for key in PROBE_SETTINGS}
-        return [Row(name=name, decoder=settings.decoder, settings=values)]
-    for key in FOLDED_IN:
-        del values[key]
+        return stored_rows(name, settings, selection, {})
+    values: dict[str, Any] = {}
     mirror = settings.mirror
     if settings.use_views and any(inputs.mirrored_views(selection)):
         if mirror is None:  # format 1 mirrored its views unasked
@@ -83,6 +86,18 @@ def rows_for(
         values["code"] = code_digest(factory)
     elif settings.preset == "paper":
         values["dropout_on"] = "states"
+    return stored_rows(name, settings, selection, values)
+
+
+def stored_rows(
+    name: str, settings: DecoderTraining, selection: Selection, further: dict[str, Any]
+) -> list[Row]:
+    """Return the row of resolved `settings`, and then any blend."""
+    values = asdict(settings) | {"selection": selection.to_json()}
+    if settings.decoder in BASELINES:
+        values = {key: values[key] for key in PROBE_SETTINGS}
+        return [Row(name=name, decoder=settings.decoder, settings=values)]
+    values = {key: value for key, value in values.items() if key not in FOLDED_IN} | further
     alone = Row(name=name, decoder=settings.decoder, settings=values | {"add_probe": False})
     blend = Row(name=name + BLEND, decoder=settings.decoder, settings=values)
     return [alone, blend] if settings.add_probe else [alone]

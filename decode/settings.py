@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from tbrnet.features.runtime.errors import OptionError, some
 from tbrnet.features.runtime.options import Settings, device_option, option, scheduler_option
 
 DEFAULT_DECODER = "bilstm-attention-shortcut"
@@ -15,6 +16,7 @@ TABLE_4 = (
     "bilstm",
     "bilstm-attention",
 )
+SEGMENT_DECODERS = (*TABLE_4, f"{DEFAULT_DECODER}-unbounded", "linear")
 SMALL_SET = 2000  # training videos
 
 #: What each preset decides, where the user does not.
@@ -31,6 +33,16 @@ DEFAULT_PRESET: dict[str, Any] = {
 }
 FOR_SMALL_SETS = {"batch_size": 32, "retrain": True}
 FOR_THE_MEAN = {"learning_rate": 1e-2, "dropout": 0.0}  # the LSTMs' recipe would underfit it
+FOR_RECORDINGS: dict[str, Any] = {  # a batch holds windows of segments
+    "epochs": 30,
+    "hidden": 64,
+    "width": 128,
+    "dropout": 0.3,
+    "learning_rate": 5e-3,
+    "batch_size": 8,
+    "retrain": True,
+    "add_probe": True,
+}
 PRESET_CHANGES: dict[str, dict[str, Any]] = {
     "default": {},
     "tiny": {"epochs": 15, "hidden": 16, "width": 32, "learning_rate": 1e-2, "dropout": 0.1},
@@ -96,6 +108,22 @@ class DecoderTraining(Settings):
         if is_final:
             values["retrain"] = True
         return replace(self, **values)
+
+    def for_recordings(self) -> Self:
+        """Fill in what the preset decides for a decoder that answers for each segment."""
+        if self.decoder not in SEGMENT_DECODERS:
+            raise OptionError(
+                f"With --annotations, --decoder is one of {some(SEGMENT_DECODERS, 9)}."
+            )
+        for name, is_wrong in (
+            ("--preset paper", self.preset == "paper"),
+            ("--width 0", self.width == 0),
+            ("--patience", self.patience is not None),
+            ("a decoder's --segments", self.pool_segments is not None),
+        ):
+            if is_wrong:
+                raise OptionError(f"{name} is for clips, and does not go with --annotations.")
+        return replace(self, **FOR_RECORDINGS | PRESET_CHANGES[self.preset] | self.given())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,12 @@ from typing import Any
 
 from tbrnet.decode.experiment import run_experiment, tasks_for
 from tbrnet.decode.models.catalog import Factory, decoder_names
+from tbrnet.decode.recordings.experiment import run_on_recordings
 from tbrnet.decode.settings import TABLE_4, DecoderTraining, Running
 from tbrnet.features.dataset.tables import read_toml
 from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runs.experiment_file import experiment_text
-from tbrnet.features.runs.run import BASELINES, BLEND, SELECTED, Run
+from tbrnet.features.runs.run import BASELINES, BLEND, PROBE, SELECTED, Run
 from tbrnet.features.runtime.errors import OptionError
 from tbrnet.features.runtime.files import local_path
 
@@ -41,7 +42,7 @@ def train_decoder(
         store: A store's folder or `s3://` address. Several are joined, video by video.
         run: The folder for the results.
         training: The decoder, and how it is trained.
-        protocol: The labels, groups and splits.
+        protocol: The labels or annotations, the groups and the splits.
         running: How many seeds, and where they train.
         modules: Your own decoders, by the name that `training.decoder` gives. Each is a class, or
             a function, of (width, classes).
@@ -56,12 +57,10 @@ def train_decoder(
         >>> print(tbrnet.report(run))
     """
     stores = _listed(store)
-    tasks = tasks_for(stores, protocol)
     groups = {"protocol": protocol, "training": training, "running": running}
     experiment = experiment_text("train-decoder", {"store": _addresses(stores)}, groups)
-    return run_experiment(
-        local_path(run), tasks, rows_of(training, {}), running, _own(modules), experiment, overwrite
-    )
+    rows = rows_of(training, {}, protocol)
+    return train_rows(run, stores, protocol, rows, running, _own(modules), experiment, overwrite)
 
 
 def ablate(
@@ -83,7 +82,7 @@ def ablate(
         sweep: Values by the name of a field of `DecoderTraining`. Every combination is a row.
             Where nothing varies, the rows are the paper's Table 4.
         training: The settings that the sweep leaves alone.
-        protocol: The labels, groups and splits.
+        protocol: The labels or annotations, the groups and the splits.
         running: How many seeds, and where they train.
         modules: Your own decoders, each of which joins the table under its name.
         overwrite: Replace results that were made with other videos or settings.
@@ -102,14 +101,30 @@ def ablate(
     varies = any(len(_values(values)) > 1 for values in axes.values())
     decoders = _values(axes.pop("decoder", [training.decoder] if varies else TABLE_4))
     axes = {"decoder": [*decoders, *modules]} | axes
-    rows = rows_of(training, axes)
+    rows = rows_of(training, axes, protocol)
     # TOML has no None, which stands for the preset's value.
     swept = {n: [PRESET if x is None else x for x in _values(v)] for n, v in (sweep or {}).items()}
     groups = {"protocol": protocol, "training": training, "running": running}
     experiment = experiment_text("ablate", {"store": _addresses(stores), "sweep": swept}, groups)
-    return run_experiment(
-        local_path(run), tasks_for(stores, protocol), rows, running, modules, experiment, overwrite
-    )
+    return train_rows(run, stores, protocol, rows, running, modules, experiment, overwrite)
+
+
+def train_rows(
+    run: str | Path,
+    stores: Sequence[str | Path],
+    protocol: Protocol,
+    rows: Mapping[str, DecoderTraining],
+    running: Running,
+    modules: Mapping[str, Factory],
+    experiment: str,
+    overwrite: bool,
+) -> Run:
+    """Train on clips, or with annotations on recordings."""
+    folder = local_path(run)
+    if protocol.annotations:
+        return run_on_recordings(folder, stores, protocol, rows, running, experiment, overwrite)
+    tasks = tasks_for(stores, protocol)
+    return run_experiment(folder, tasks, rows, running, modules, experiment, overwrite)
 
 
 def _listed(store: Stores) -> list[str | Path]:
@@ -151,7 +166,7 @@ def read_sweep(path: str | Path) -> dict[str, Any]:
     return read_toml(Path(path))
 
 
-def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
+def rows_of(base: DecoderTraining, sweep: Sweep, protocol: Protocol) -> dict[str, DecoderTraining]:
     """Name each combination by what varies. Each set of features gets its baselines."""
     axes = {name.replace("-", "_"): _values(values) for name, values in sweep.items()}
     if "segments" in axes:
@@ -174,5 +189,6 @@ def rows_of(base: DecoderTraining, sweep: Sweep) -> dict[str, DecoderTraining]:
 
     combinations = itertools.product(*axes.values())
     rows = [replace(base, **dict(zip(axes, values, strict=True))) for values in combinations]
-    rows += [replace(row, decoder=baseline) for baseline in BASELINES for row in rows]
+    baselines = [PROBE] if protocol.annotations else BASELINES
+    rows += [replace(row, decoder=baseline) for baseline in baselines for row in rows]
     return {name_of(row): row for row in rows}

@@ -24,7 +24,7 @@ WEIGHT_DECAY = 0.05
 JITTER = 1.5  # how many segments a resampled one may lie from its place
 EVALUATION_BATCH = 256
 
-_seeding = threading.RLock()  # of the one global random stream
+seeding = threading.RLock()  # of the one global random stream
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def train_trial(
 ) -> tuple[Trial, Arrays]:
     """Train and validate on `first`. Then, if given, train as long on `second`, and keep that."""
     is_users = job.factory is not None  # it may draw from the global stream all through training
-    with _seeding if is_users else nullcontext(), torch.random.fork_rng([], enabled=is_users):
+    with seeding if is_users else nullcontext(), torch.random.fork_rng([], enabled=is_users):
         network, history = fit(job, first)
         validated = evaluate(network, first.held_out.features[:, 0], job.classes, job.device)[0]
         if second is not None:
@@ -65,7 +65,7 @@ def fit(job: Job, data: ProjectedSplit) -> tuple[nn.Module, History]:
     train, val = data.train, data.held_out
     settings, count = job.settings, len(train.labels)
     assert settings.epochs and settings.batch_size and settings.learning_rate
-    with _seeding, torch.random.fork_rng([], enabled=job.factory is None):
+    with seeding, torch.random.fork_rng([], enabled=job.factory is None):
         torch.manual_seed(job.seed)
         width = train.features.shape[-1]
         network = build(settings, width, job.classes, job.factory)

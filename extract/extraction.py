@@ -20,6 +20,7 @@ from tbrnet.extract.settings import DEFAULT_ENCODER, Extraction, Hardware, Readi
 from tbrnet.extract.store_encoder import Request, StoreEncoder
 from tbrnet.extract.survey import sign
 from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.windows import in_windows, with_spans
 from tbrnet.extract.weights import custom, loading, saved
 from tbrnet.extract.weights.catalog import local_model, variant_of
 from tbrnet.extract.weights.loading import Choice
@@ -28,8 +29,10 @@ from tbrnet.extract.weights.warm_start import fitted
 from tbrnet.features.dataset.frames import frame_files
 from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.listing import list_videos
+from tbrnet.features.dataset.recordings import recordings_of
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.protocol.planning import Planner
+from tbrnet.features.protocol.recording_plan import plan_recordings, study_of
 from tbrnet.features.protocol.settings import Protocol
 from tbrnet.features.runtime.devices import pick_device
 from tbrnet.features.runtime.errors import OptionError, UserError, some
@@ -38,7 +41,7 @@ from tbrnet.features.runtime.threads import write_behind
 from tbrnet.features.store.encoder_folder import ENCODER_FOLDER
 from tbrnet.features.store.generations import keep_generation
 from tbrnet.features.store.header import Header
-from tbrnet.features.store.spec import FeatureSpec, Sampling
+from tbrnet.features.store.spec import FeatureSpec, Sampling, refuse_other_kind
 from tbrnet.features.store.writer import Filled, Writer
 
 WRITE_BATCH = 32
@@ -67,7 +70,7 @@ def extract_features(
         store: The store's folder, or its `s3://` address. It is begun if there is none.
         encoder: A name such as "dinov2", an encoder's folder, or your own `Encoder`.
         variant: Which form of a named encoder.
-        reading: How videos are sampled and framed.
+        reading: How videos are sampled and framed. With a `stride`, they are long recordings.
         extraction: What the store holds.
         hardware: Where the work runs.
         overwrite: Let a refit, or your own encoder after an edit, replace the store's features.
@@ -117,7 +120,15 @@ def fill_store(
             spec, provenance = _new_spec(source, code, request), source.provenance
             _mention_stored_flow(listed[0], spec.sampling)
         listed = identify(listed, writer.videos, with_flow=spec.sampling.flow == "precomputed")
-        if protocol is not None:
+        if spec.sampling.stride:
+            listed, spans = with_spans(listed, writer.spans, spec.sampling, readers)
+            writer.note(spans={content: list(span) for content, span in spans.items()})
+            listed = in_windows(listed, spans, spec.sampling)
+        if protocol is not None and (protocol.annotations or spec.sampling.stride):
+            refuse_other_kind(writer.location, spec, protocol)
+            study = study_of(recordings_of(listed), protocol, provenance)
+            plan_recordings(study, protocol, provenance)
+        elif protocol is not None:
             signed = listed
             if any(training.signatures for training in provenance):
                 signed = sign(listed, request.reading, readers, writer.videos)

@@ -25,6 +25,7 @@ CONNECTIONS = (
     "none",
 )
 MAX_SEGMENTS = 256
+DEFAULT_STRIDE = 0.64  # seconds: a Res-C3D segment's eight frames, 80 ms apart
 # Views after the centre crop, as (x, y, mirrored). A mirror turns "left" into "right", so only
 # --mirror gives these.
 MIRRORED_VIEWS = [
@@ -102,6 +103,12 @@ class Reading(Settings):
         None, "How a frame becomes a square. A new store follows the motion.", choices=FRAMINGS
     )
     spacing: str | None = option(None, "How a segment's frames are spaced.", choices=SPACINGS)
+    stride: float | None = option(
+        None,
+        "Encode whole recordings, a segment every so many seconds.",
+        within=(0.01, 600),
+        metavar="SECONDS",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

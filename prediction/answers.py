@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tbrnet.features.dataset.video import Video
+from tbrnet.features.runs.ethograms import Interval
 from tbrnet.features.runtime.errors import VideoError
 from tbrnet.prediction.decoders import Ensemble
-from tbrnet.prediction.timeline import Interval, intervals_of
+from tbrnet.prediction.timeline import intervals_of
 from tbrnet.prediction.voter import Encoded
 
 if TYPE_CHECKING:  # slow to import
@@ -28,7 +29,8 @@ class Prediction:
     Attributes:
         video: Its name, as it was given or listed.
         label: The likeliest class.
-        scores: Each class's probability, the highest first.
+        scores: Each class's probability, the highest first. From a model of recordings, each
+            label's share of the time.
         intervals: A timeline's stretches, each with `start`, `end`, `label` and `score`.
         files: What a timeline or saliency wrote.
         error: Why it can't be read.

@@ -134,7 +134,7 @@ def _cut_down(run: Run, row: Row) -> Manifest:
     return replace(
         run.manifest,
         rows=list({model.name: model for model in models}.values()),
-        splits=[replace(split, videos=[], labels=[], groups=[]) for split in splits],
+        splits=[replace(split, videos=[], labels=[], groups=[], annotated=[]) for split in splits],
         selected=[model.name for model in models],
         sharpness=[run.sharpness(row, split) for split in splits],
         notes=[],

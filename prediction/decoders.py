@@ -26,6 +26,8 @@ from tbrnet.features.runs.run import (
 from tbrnet.features.runtime.errors import OptionError, UserError
 from tbrnet.features.runtime.files import digest
 
+MODEL_ROW = "model"
+
 #: Turns (video, segment, width) into (video, class) probabilities.
 Classifier = Callable[[Tensor], Tensor]
 
@@ -58,6 +60,12 @@ def row_named(run: Run, name: str | None) -> Row:
     if name is not None and name not in rows:
         raise OptionError(f"{run.folder} has no decoder {name!r}, only {', '.join(rows)}.")
     return rows[name or SELECTED]
+
+
+def model_row(run: Run, row: Row) -> Row:
+    """Return the row under which an evaluation scores `row`."""
+    keys = [run.row_in(row, split).key(split, run.manifest.seeds) for split in run.manifest.splits]
+    return Row(name=MODEL_ROW, decoder=MODEL_ROW, settings={"model": digest(keys)})
 
 
 def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -> list[Ensemble]:

@@ -12,6 +12,7 @@ from tbrnet.extract.settings import Variant
 from tbrnet.extract.video.clip import Clip
 from tbrnet.extract.video.framing import Image
 from tbrnet.extract.video.readers import Readers
+from tbrnet.extract.video.windows import spans_of
 from tbrnet.extract.weights import custom, loading
 from tbrnet.extract.weights.loading import Choice
 from tbrnet.extract.weights.saved import LoadedEncoder
@@ -113,8 +114,7 @@ class LiveEncoder:
 
     def seconds(self, video: Video) -> tuple[float, float]:
         """Return where a video, or a cut, starts and ends."""
-        glance = Sampling(segments=1, frames=1, flow=None, fps=self.sampling.fps)
-        clip = self.readers.read(video, glance)
-        if isinstance(clip, VideoError):
-            raise clip
-        return float(clip.times[0, 0]), float(clip.times[0, 1])
+        (span,) = spans_of([video], self.sampling, self.readers)
+        if isinstance(span, VideoError):
+            raise span
+        return span

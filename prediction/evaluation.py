@@ -20,9 +20,8 @@ from tbrnet.features.protocol.labels import labelled_videos
 from tbrnet.features.protocol.leaks import (
     DECODERS_SOURCE,
     TrainingProvenance,
-    how_seen,
     inherited_key,
-    seen_keys,
+    refuse_learned,
 )
 from tbrnet.features.protocol.plan import Plan, Split
 from tbrnet.features.protocol.settings import Protocol
@@ -30,16 +29,15 @@ from tbrnet.features.runs.model_folder import open_model
 from tbrnet.features.runs.run import THUMBNAILS, Manifest, Row, Run, RunSplit, Trial
 from tbrnet.features.runs.scores import shown_videos
 from tbrnet.features.runs.writer import RunWriter, check_destination
-from tbrnet.features.runtime.errors import LeakError, OptionError, UserError, some
-from tbrnet.features.runtime.files import digest, local_path
+from tbrnet.features.runtime.errors import OptionError, UserError, some
+from tbrnet.features.runtime.files import local_path
 from tbrnet.features.store.location import is_store
 from tbrnet.prediction.answers import Tally
 from tbrnet.prediction.bundle import learned_by
-from tbrnet.prediction.decoders import Ensemble, load_ensembles, row_named
+from tbrnet.prediction.decoders import MODEL_ROW, Ensemble, load_ensembles, model_row, row_named
 from tbrnet.prediction.predict import vote_on_clips, vote_on_stores, voters
+from tbrnet.prediction.recording_evaluation import score_recordings
 from tbrnet.prediction.stored import StoredFeatures
-
-MODEL_ROW = "model"
 
 
 def evaluate(
@@ -63,7 +61,7 @@ def evaluate(
         model: The folder of a bundled model or of a run, or a `Run`.
         videos: A folder of videos, a list of them, or the store or stores of their features.
         out: The folder that gets `results.csv`, `predictions.csv` and `report.html`.
-        protocol: The labels, the groups, and any split.
+        protocol: The labels or annotations, the groups, and any split.
         decoder: The row to use. By default it is `selected`.
         encoders: The model's encoders, where they have moved or are your own.
         hardware: Where the work runs.
@@ -80,14 +78,21 @@ def evaluate(
     if protocol.folds or protocol.final:
         raise OptionError("evaluate trains nothing, so it takes no --folds or --final.")
     run, out = open_model(model), local_path(out)
-    ensembles, learned = load_ensembles(run, decoder, modules or {}), learned_by(run)
+    if bool(protocol.annotations) != bool(run.manifest.tracks):
+        raise OptionError("--annotations goes with a model of recordings, and only with such.")
     _check_destination(out)
     locations = [videos] if isinstance(videos, str | Path) else list(videos)
     stored = StoredFeatures(locations) if all(map(is_store, locations)) else None
     if stored is None and len(locations) > 1:
         raise OptionError("Give one folder or list of videos, or only stores.")
-    notes: list[str] = []
     listed = stored.videos if stored else list_videos(locations[0])
+    if protocol.annotations:
+        source = stored or identify(listed)
+        return report(
+            score_recordings(run, source, out, protocol, decoder, encoders, hardware, overwrite)
+        )
+    ensembles, learned = load_ensembles(run, decoder, modules or {}), learned_by(run)
+    notes: list[str] = []
     tested = _tested(listed if stored else identify(listed), protocol, run.manifest.classes, notes)
     _refuse_learned(tested, protocol, learned)
 
@@ -170,16 +175,7 @@ def _refuse_learned(
         if training.source == DECODERS_SOURCE and not protocol.group_prefix:
             for video, keys in zip(videos, grouping.keys, strict=True):
                 keys |= inherited_key(video, training)
-    for training in learned:
-        hits = seen_keys(videos, grouping.keys, training)
-        if leaked := [video.name for video, hit in zip(videos, hits, strict=True) if hit]:
-            how, hint = how_seen(hits)
-            whose = "" if training.source == DECODERS_SOURCE else f" ({training.summary()})"
-            raise LeakError(
-                f"{len(leaked):,} of these videos ({some(leaked)}) {how} to train or validate "
-                f"this model{whose}, so their score would be too high.\nLeave them out, or give "
-                f"the --splits and the --split that it was trained with.{hint}"
-            )
+    refuse_learned(videos, grouping.keys, learned)
     return grouping
 
 
@@ -207,11 +203,9 @@ def _manifest(
         notes=notes,
     )
     sources = {s.spec.fingerprint: s for ensemble in ensembles for s in ensemble.sources.values()}
-    splits = run.manifest.splits
-    model = digest([run.row_in(row, own).key(own, run.manifest.seeds) for own in splits])
     return Manifest.of(
         [plan],
         [RunSplit.of(plan, split, list(sources.values()))],
-        [Row(name=MODEL_ROW, decoder=MODEL_ROW, settings={"model": model})],
+        [model_row(run, row)],
         seeds=1,
     )

@@ -23,6 +23,7 @@ from tbrnet.prediction.answers import Prediction, Tally
 from tbrnet.prediction.decoders import load_ensembles
 from tbrnet.prediction.encoders import by_fingerprint
 from tbrnet.prediction.predict import named_videos
+from tbrnet.prediction.recordings import RecordingModel, timed
 from tbrnet.prediction.voter import Voter
 
 
@@ -33,8 +34,14 @@ class Model:
         classes: The labels that it can give.
     """
 
-    def __init__(self, classes: list[str], voters: list[Voter], readers: Readers) -> None:
-        self.classes, self._voters = classes, voters
+    def __init__(
+        self,
+        classes: list[str],
+        voters: list[Voter],
+        readers: Readers,
+        segmented: RecordingModel | None = None,
+    ) -> None:
+        self.classes, self._voters, self._segmented = classes, voters, segmented
         weakref.finalize(self, readers.close)
 
     def predict(
@@ -65,6 +72,11 @@ class Model:
                 videos = [Video(name=f"clip {place}")]
                 inputs.append(_checked(clip, videos[0].name))
             tallies += [Tally(video) for video in videos]
+        if self._segmented:
+            if not all(isinstance(video, Video) for video in inputs):
+                raise UserError("A model of recordings takes paths, and no arrays.")
+            (voter,) = self._voters
+            return self._segmented.predict((timed(t.video, voter) for t in tallies), voter.encode)
         for voter in self._voters:
             for tally, encoded in zip(tallies, voter.encode(inputs, fps), strict=True):
                 tally.count(voter.decoders, encoded)
@@ -108,7 +120,11 @@ def load(
         ...     print(answer.label, answer.unfamiliar)
     """
     run = open_model(model)
-    ensembles, offered = load_ensembles(run, decoder, modules or {}), by_fingerprint(encoders, run)
+    offered = by_fingerprint(encoders, run)
     readers = Readers.feeding(pick_device(hardware.device), hardware.workers)
+    if run.manifest.tracks:
+        segmented = RecordingModel.load(run, decoder)
+        return Model(segmented.labels, [segmented.voter(run, offered, readers)], readers, segmented)
+    ensembles = load_ensembles(run, decoder, modules or {})
     voters = [Voter.load(ensemble, run.folder, offered, readers) for ensemble in ensembles]
     return Model(run.manifest.classes, voters, readers)

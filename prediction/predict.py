@@ -3,6 +3,7 @@
 import os
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +13,9 @@ from tbrnet.extract.settings import Hardware
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights.loading import Choice
 from tbrnet.features.dataset.listing import list_videos, names_several
+from tbrnet.features.dataset.recordings import recordings_of
 from tbrnet.features.dataset.video import Video
+from tbrnet.features.runs.ethograms import Ethogram
 from tbrnet.features.runs.model_folder import open_model
 from tbrnet.features.runs.run import Run
 from tbrnet.features.runtime.csv_files import DECIMALS, write_csv
@@ -25,9 +28,12 @@ from tbrnet.features.store.segments import pooling
 from tbrnet.prediction.answers import FIRST_COLUMNS, Prediction, Tally, as_table
 from tbrnet.prediction.decoders import Ensemble, load_ensembles
 from tbrnet.prediction.encoders import by_fingerprint
+from tbrnet.prediction.recordings import RecordingModel, timed
 from tbrnet.prediction.stored import StoredFeatures
-from tbrnet.prediction.timeline import votes_over_time, write_timeline
+from tbrnet.prediction.timeline import votes_over_time
 from tbrnet.prediction.voter import Encoded, Voter
+
+TIMELINE_FILES = ["timeline.csv", "timeline.png", "budget.csv", "boris.xlsx"]
 
 
 def predict(
@@ -37,6 +43,7 @@ def predict(
     encoders: Sequence[Choice] = (),
     timeline: bool = False,
     window_seconds: float | None = None,
+    overlay: bool = False,
     saliency: bool = False,
     out: str | Path = ".",
     csv: str | Path | None = None,
@@ -51,10 +58,12 @@ def predict(
             they are stores whose features were made as the run's were.
         decoder: The row to use. By default it is `selected`.
         encoders: The run's encoders, where they have moved or are your own.
-        timeline: Label each video's intervals, and write them as a table and a picture.
+        timeline: Label each video's intervals, and write them as a table and a picture, with
+            a time budget and a workbook for BORIS.
         window_seconds: The timeline's window. By default it is as long as a training clip.
+        overlay: With a timeline, also write the video with its labels.
         saliency: Draw where and when the model looked.
-        out: The folder for the files of those two.
+        out: The folder for those files.
         csv: Also write the answers to this file, as `as_table` gives them.
         hardware: Where the work runs.
         modules: Your own decoders, as they were given to `train_decoder` or `ablate`.
@@ -70,42 +79,87 @@ def predict(
         raise OptionError("Give --timeline or --saliency, not both.")
     if window_seconds is not None and not (timeline and window_seconds >= 0.04):
         raise OptionError("--window goes with --timeline, and is at least 0.04 seconds.")
+    if overlay and not timeline:
+        raise OptionError("--overlay goes with --timeline.")
     run, kinds = open_model(run), []
     if timeline:
-        kinds = ["timeline.csv", "timeline.png"]
+        kinds = [*TIMELINE_FILES, "overlay.mp4"] if overlay else TIMELINE_FILES
     elif saliency:
         kinds = ["saliency.png"]
     if csv is not None:
         _refuse_others_table(local_path(csv))
-    ensembles, classes = load_ensembles(run, decoder, modules or {}), run.manifest.classes
+    is_segmented = bool(run.manifest.tracks)
+    if is_segmented and (saliency or window_seconds):
+        raise OptionError("--saliency and --window are for a model of clips, not of recordings.")
     stored = None
     if any(map(is_store, videos)):
-        if kinds or not all(map(is_store, videos)):
-            raise OptionError("A store goes with no other videos, --timeline or --saliency.")
+        if overlay or (kinds and not is_segmented) or not all(map(is_store, videos)):
+            raise OptionError("Give the videos themselves for that, or only stores.")
         stored = StoredFeatures(videos)
     listed = stored.videos if stored else named_videos(videos)
+    if stored and is_segmented:
+        listed = [recording.video for recording in recordings_of(listed)]
     files = _output_files(listed, local_path(out), kinds)
-    tallies = [Tally(video, own) for video, own in zip(listed, files, strict=True)]
 
-    if stored:
-        vote_on_stores(ensembles, stored, tallies)
-    elif timeline:
-        usual = statistics.median(split.clip_seconds or 1 for split in run.manifest.splits)
-        for voter in voters(run, ensembles, encoders, hardware):
-            for tally in tallies:
-                _vote_on_timeline(voter, tally, window_seconds or usual, len(classes))
+    if is_segmented:
+        model = RecordingModel.load(run, decoder)
+        labels, answers = model.labels, _annotate(run, model, stored or listed, encoders, hardware)
     else:
-        for voter in voters(run, ensembles, encoders, hardware):
-            is_last = voter.decoders is ensembles[-1]
-            vote_on_clips(voter, tallies, classes if saliency and is_last else None)
+        labels, ensembles = run.manifest.classes, load_ensembles(run, decoder, modules or {})
+        tallies = [Tally(video, own) for video, own in zip(listed, files, strict=True)]
+        usual = statistics.median(split.clip_seconds or 1 for split in run.manifest.splits)
+        if stored:
+            vote_on_stores(ensembles, stored, tallies)
+        for voter in () if stored else voters(run, ensembles, encoders, hardware):
+            if timeline:
+                for tally in tallies:
+                    _vote_on_timeline(voter, tally, window_seconds or usual, len(labels))
+            else:
+                is_last = voter.decoders is ensembles[-1]
+                vote_on_clips(voter, tallies, labels if saliency and is_last else None)
+        answers = [tally.answer(labels) for tally in tallies]
 
-    answers = [tally.answer(classes) for tally in tallies]
-    for answer in answers:
-        if answer.intervals:
-            write_timeline(answer.intervals, answer.video, *answer.files)
+    if timeline:
+        fps = run.manifest.splits[0].sources[0].spec.sampling.fps
+        each = zip(answers, listed, files, strict=True)
+        answers = [_with_files(answer, video, own, labels, fps) for answer, video, own in each]
     if csv is not None:
         write_csv(Path(csv), as_table(answers).round(DECIMALS))
     return answers
+
+
+def _annotate(
+    run: Run,
+    model: RecordingModel,
+    source: StoredFeatures | Sequence[Video],
+    encoders: Sequence[Choice],
+    hardware: Hardware,
+) -> list[Prediction]:
+    if isinstance(source, StoredFeatures):
+        return model.predict(recordings_of(source.videos), model.from_store(source))
+    with Readers.feeding(pick_device(hardware.device), hardware.workers) as readers:
+        voter = model.voter(run, by_fingerprint(encoders, run), readers)
+        return model.predict((timed(video, voter) for video in source), voter.encode)
+
+
+def _with_files(
+    answer: Prediction, video: Video, files: list[Path], labels: Sequence[str], fps: float
+) -> Prediction:
+    """Write a timeline's files."""
+    from tbrnet.prediction.overlay import write_overlay  # matplotlib and pandas are slow to import
+    from tbrnet.prediction.timeline_files import write_timeline
+
+    if answer.error:
+        return answer
+    end = max(interval.end for interval in answer.intervals)
+    ethogram = Ethogram(answer.video, answer.intervals[0].start, end, answer.intervals)
+    write_timeline(ethogram, labels, files[: len(TIMELINE_FILES)])
+    try:
+        for path in files[len(TIMELINE_FILES) :]:
+            write_overlay(video, ethogram, fps, path)
+    except VideoError as error:
+        return replace(answer, error=f"it has a timeline, but no overlay: {error}")
+    return replace(answer, files=files)
 
 
 def voters(
@@ -164,11 +218,11 @@ def _output_files(videos: Sequence[Video], out: Path, kinds: list[str]) -> list[
             name = f"{stem}-{len(taken) + 1}" if name == stem else f"{name}+"
         taken.add(name.casefold())
         files.append([out / f"{name}.{kind}" for kind in kinds])
-        if kinds:
-            table, picture = files[-1][0], files[-1][-1]
-            refuse_others_file(picture)  # a table has no mark of its own, but its picture has
-            if table.exists() and not picture.exists():
-                raise UserError(f"{table} exists, and tbrnet did not make it. Give --out.")
+        for picture in (path for path in files[-1] if path.suffix == ".png"):
+            refuse_others_file(picture)  # the other files have no mark, and go by the picture's
+            for path in files[-1]:
+                if path.exists() and not picture.exists():
+                    raise UserError(f"{path} exists, and tbrnet did not make it. Give --out.")
     return files
 
 

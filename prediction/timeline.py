@@ -1,30 +1,19 @@
-"""Labelling a long recording: a window slides over its segments, one segment at a time."""
+"""A timeline from a model of clips: a window slides over the recording, a segment at a time."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tbrnet.features.dataset.video import Video
-from tbrnet.features.runtime.csv_files import write_csv
+from tbrnet.features.runs.ethograms import Interval
 from tbrnet.features.runtime.errors import VideoError
 from tbrnet.features.runtime.progress import progress
 from tbrnet.prediction.decoders import Classifier
 from tbrnet.prediction.voter import Voter
-
-MOST_CLASSES_DRAWN = 30
-
-
-@dataclass(frozen=True)
-class Interval:
-    start: float  # seconds
-    end: float
-    label: str
-    score: float  # the label's mean probability
 
 
 def votes_over_time(
@@ -76,30 +65,3 @@ def intervals_of(
         found.append(Interval(*times, classes[label], score))
         start = end
     return found
-
-
-def write_timeline(intervals: list[Interval], title: str, table: Path, picture: Path) -> None:
-    import pandas as pd  # this and matplotlib are slow to import
-
-    from tbrnet.features.runtime.pictures import drawing
-
-    lengths: dict[str, float] = {}
-    for interval in intervals:
-        lengths[interval.label] = lengths.get(interval.label, 0) + interval.end - interval.start
-    shown = sorted(sorted(lengths, key=lambda label: -lengths[label])[:MOST_CLASSES_DRAWN])
-    with drawing(picture, 11, 1.3 + 0.3 * len(shown)) as figure:
-        axes = figure.subplots()
-        for row, label in enumerate(shown):
-            own = [interval for interval in intervals if interval.label == label]
-            colours = [(0.12, 0.37, 0.66, 0.25 + 0.75 * interval.score) for interval in own]
-            axes.broken_barh(
-                [(i.start, i.end - i.start) for i in own], (row - 0.4, 0.8), facecolors=colours
-            )
-        axes.set_yticks(np.arange(len(shown)), [label[:40] for label in shown])
-        axes.set(
-            xlabel="seconds (darker is surer)",
-            xlim=(intervals[0].start, intervals[-1].end),
-            title=title[-90:],
-        )
-        axes.invert_yaxis()
-    write_csv(table, pd.DataFrame(intervals))

@@ -22,6 +22,7 @@ LAYERS = [
     "prediction",
     "decode.report",
     "decode.sweeps",
+    "decode.recordings",
     "decode.experiment",
     "decode.review",
     "decode.selection",

@@ -57,7 +57,7 @@ def fit_projection(
     scale = torch.tensor(balance).repeat_interleave(torch.tensor(widths))
     scale /= floored(deviation, centre, widths)
     sample *= scale
-    components = _principal_components(sample, width - supervised.shape[1])
+    components = principal_components(sample, width - supervised.shape[1])
     components *= _factor(sample @ components, COMPONENT_SCALE) * scale[:, None]
     return Projection(centre, torch.cat([supervised * factor, components], dim=1))
 
@@ -67,7 +67,7 @@ def _factor(outputs: Tensor, wanted: float) -> float:
     return wanted / size if size > 0 else 1.0
 
 
-def _principal_components(x: Tensor, count: int) -> Tensor:
+def principal_components(x: Tensor, count: int) -> Tensor:
     """Randomised PCA with its own random stream; `torch.pca_lowrank` draws from the global one."""
     random = torch.Generator().manual_seed(0)
     basis = torch.randn(x.shape[1], min(count + OVERSAMPLING, *x.shape), generator=random)

@@ -11,10 +11,13 @@ class Attention(nn.Module):
         super().__init__()
         self.score, self.bounded = nn.Linear(width, 1), bounded
 
+    def scores(self, states: Tensor) -> Tensor:
+        score: Tensor = self.score(states)
+        return score.tanh() if self.bounded else score  # equation 20
+
     def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Pool (video, segment, width) over segments, and return the weights too."""
-        score = self.score(states)
-        weights = (score.tanh() if self.bounded else score).softmax(dim=1)  # equations 20 and 21
+        weights = self.scores(states).softmax(dim=1)  # equation 21
         return (weights * states).sum(dim=1), weights.squeeze(2)  # equation 19
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tbrnet.decode.report.details import details_of
+from tbrnet.decode.report.ethograms import recording_details
 from tbrnet.decode.report.table import (
     Line,
     as_latex,
@@ -19,7 +20,7 @@ from tbrnet.decode.report.table import (
 )
 from tbrnet.features.runs.run import Run
 from tbrnet.features.runs.scores import commonest_class
-from tbrnet.features.runtime.errors import OptionError
+from tbrnet.features.runtime.errors import OptionError, some
 from tbrnet.features.runtime.files import MARK, local_path, refuse_others_file, write_text
 from tbrnet.features.store.spec import TEST_ENCODERS
 
@@ -67,7 +68,7 @@ def report_files(out: Path) -> list[Path]:
 def notes_on(run: Run) -> list[str]:
     """Return what a reader needs, beside the table, to judge a run's scores."""
     manifest, notes = run.manifest, []
-    if manifest.splits[0].videos:
+    if manifest.splits[0].labels:
         name, top1, mean_class = commonest_class(run)
         notes.append(
             f"Always answering the commonest class, {name!r}, would score {top1:.1f} "
@@ -105,6 +106,10 @@ def summarise(runs: Sequence[Run], path: Path) -> Report:
                 f"  split {split.number}: {score}({split.n_train:,} train, {split.n_val:,} val, "
                 f"{len(split.videos):,} test), {first.row_in(first.rows[0], split).name}"
             )
+    if first.manifest.tracks and splits[0].videos:
+        each = recording_details(first, "").behaviours
+        scores = (f"{own.name} {own.f1:.1f}" for own in each if own.f1 is not None)
+        notes.append(f"F1 by behaviour: {some(scores, 30)}.")
     notes += dict.fromkeys(note for run in runs for note in notes_on(run))
     failed = {name: cause for run in runs for name, cause in run.manifest.failed.items()}
     return Report(path, lines, notes, failed)
@@ -137,8 +142,10 @@ def report(*runs: str | Path | Run, out: str | Path | None = None) -> Report:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    details = [details_of(run, name) for run, name in zip(opened, run_names(opened), strict=True)]
-    html = templates.get_template("page.html").render(
+    is_recordings = bool(opened[0].manifest.tracks)
+    describe = recording_details if is_recordings else details_of
+    details = [describe(run, name) for run, name in zip(opened, run_names(opened), strict=True)]
+    html = templates.get_template("recordings.html" if is_recordings else "clips.html").render(
         mark=MARK,
         cells=cells,
         lines=summary.lines,

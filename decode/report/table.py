@@ -8,8 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tbrnet.decode.report.papers import paper_figure
+from tbrnet.features.dataset.events import BACKGROUND
+from tbrnet.features.runs.ethograms import OVERLAPS, Agreement
 from tbrnet.features.runs.run import Row, Run
-from tbrnet.features.runs.scores import Outcomes, outcomes, pooled_mean_class, score
+from tbrnet.features.runs.scores import (
+    Outcomes,
+    agreements,
+    outcomes,
+    pooled_mean_class,
+    score,
+    time_outcomes,
+)
+from tbrnet.features.runtime.errors import UserError
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -27,7 +37,11 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
-    """Scores in percent, averaged over seeds and splits. A final run has only `val_top1`."""
+    """Scores in percent, averaged over seeds and splits. A final run has only `val_top1`.
+
+    For recordings, `time_right`, `macro_f1` and `bout_f1` stand in place of the top-1 and its kin.
+    They pool the splits, and the intervals and the validation score are those of `time_right`.
+    """
 
     name: str
     is_best: bool  # it is its run's answer
@@ -43,6 +57,9 @@ class Line:
     difference: float | None = None  # from the first line, where both have the same test videos
     difference_interval: tuple[float, float] | None = None
     paper: float | None = None
+    time_right: float | None = None
+    macro_f1: float | None = None
+    bout_f1: dict[int, float] | None = None  # by the least overlap
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
@@ -55,12 +72,39 @@ def run_names(runs: Sequence[Run]) -> list[str]:
 def lines_of(runs: Sequence[Run]) -> list[Line]:
     lines: list[Line] = []
     first = runs[0].manifest
-    baseline = outcomes(runs[0], runs[0].rows[0]) if first.splits[0].videos else None
-    for run, prefix in zip(runs, run_names(runs), strict=True):
+    if len({bool(run.manifest.tracks) for run in runs}) > 1:
+        raise UserError("Runs on clips and runs on recordings can't share a report.")
+    judge = time_outcomes if first.tracks else outcomes
+    baseline = judge(runs[0], runs[0].rows[0]) if first.splits[0].videos else None
+    for run, name in zip(runs, run_names(runs), strict=True):
+        prefix = f"{name}: " if len(runs) > 1 else ""
         for row in run.rows:
-            name = f"{prefix}: {row.name}" if len(runs) > 1 else row.name
-            lines.append(_line(name, run, row, baseline if lines else None))
+            lines.append(_line(prefix + row.name, run, row, baseline if lines else None))
+        if annotated := [truth for split in run.manifest.splits for truth in split.annotated]:
+            silence = Line(
+                name=prefix + BACKGROUND, is_best=False, encoder="", failed=0, val_top1=None
+            )
+            lines.append(_with_agreement(silence, [Agreement.of_silence(annotated)]))
     return lines
+
+
+def _with_agreement(line: Line, by_seed: Sequence[Agreement]) -> Line:
+    return replace(
+        line,
+        time_right=float(np.mean([own.time_right for own in by_seed])),
+        macro_f1=float(np.mean([own.macro_f1 for own in by_seed])),
+        bout_f1={n: float(np.mean([own.bout_f1(n) for own in by_seed])) for n in OVERLAPS},
+    )
+
+
+def _with_intervals(line: Line, own: Outcomes, baseline: Outcomes | None) -> Line:
+    paired = baseline if baseline and baseline.videos == own.videos else None
+    return replace(
+        line,
+        interval=own.interval(),
+        difference=own.top1 - paired.top1 if paired else None,
+        difference_interval=own.interval(paired) if paired else None,
+    )
 
 
 def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
@@ -77,22 +121,27 @@ def _line(name: str, run: Run, row: Row, baseline: Outcomes | None) -> Line:
     )
     if not splits[0].videos:
         return unscored
+    if manifest.tracks:
+        own = time_outcomes(run, row)
+        numbers = np.array([number for number, _ in own.videos])
+        by_split = {
+            s.number: 100
+            * float(np.average(own.correct, weights=own.weights * (numbers == s.number)))
+            for s in splits
+        }
+        scored = _with_agreement(replace(unscored, by_split=by_split), agreements(run, row))
+        return _with_intervals(scored, own, baseline)
     scores = [[score(run.trial(row, s, seed).scores, s.labels) for seed in seeds] for s in splits]
     values = np.array([[(c.top1, c.top5) for c in own] for own in scores])
     top1, top5 = values.mean(axis=(0, 1)).tolist()
-    own = outcomes(run, row)
-    paired = baseline if baseline and baseline.videos == own.videos else None
     paper = paper_figure(manifest.data_set, row.decoder, splits[0].sources[0].spec)
     return replace(
-        unscored,
+        _with_intervals(unscored, outcomes(run, row), baseline),
         top1=top1,
         top5=top5,
         mean_class=pooled_mean_class(run, row),
         by_split={s.number: float(v[:, 0].mean()) for s, v in zip(splits, values, strict=True)},
         spread=float(values[..., 0].std(ddof=1)) if values[..., 0].size > 1 else None,
-        interval=own.interval(),
-        difference=own.top1 - paired.top1 if paired else None,
-        difference_interval=own.interval(paired) if paired else None,
         paper=None if row.is_blend else paper,
     )
 
@@ -101,7 +150,7 @@ def grid(lines: Sequence[Line]) -> list[list[str]]:
     """Return the header and the rows as text, without the columns that are empty."""
 
     def number(value: float | None, form: str = ".1f") -> str:
-        return "" if value is None else format(round(value, 1) + 0.0, form)
+        return "" if value is None or np.isnan(value) else format(round(value, 1) + 0.0, form)
 
     def span(ends: tuple[float, float] | None, form: str = ".1f") -> str:
         return " to ".join(number(end, form) for end in ends or ())
@@ -110,12 +159,15 @@ def grid(lines: Sequence[Line]) -> list[list[str]]:
         {
             "model": line.name,
             "top-1": number(line.top1),
+            "time right": number(line.time_right),
             "sd": number(line.spread),
             "95% interval": span(line.interval),
             "vs first": number(line.difference, "+.1f"),
             "its interval": span(line.difference_interval, "+.1f"),
             "top-5": number(line.top5),
             "mean class": number(line.mean_class),
+            "macro F1": number(line.macro_f1),
+            **{f"bout F1@{n}": number((line.bout_f1 or {}).get(n)) for n in OVERLAPS},
             "validation": number(line.val_top1),
             "paper": number(line.paper),
             "failed videos": str(line.failed or ""),

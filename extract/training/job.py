@@ -76,6 +76,11 @@ def train_encoder(
         >>> tbrnet.train_encoder("videos", "encoder", training=tbrnet.EncoderTraining(epochs=4))
         >>> tbrnet.extract_features("videos", "features.zarr", encoder="encoder")
     """
+    if reading.stride or protocol.annotations:
+        raise OptionError(
+            "An encoder trains on clips, so it takes no --stride or --annotations. "
+            "Give it a list of cuts: path, start, end and label."
+        )
     folder = local_path(folder)
     check_starts(folder, training)
     with ExitStack() as stack:

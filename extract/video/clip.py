@@ -175,9 +175,13 @@ def _content(path: str, stamp: str) -> str:
 
 @lru_cache(maxsize=1)  # cuts of one long recording come one after another
 def _open(path: str, stamp: str, sampling: Sampling, alive: Callable[[], None]) -> Source:
-    if Path(path).is_dir():
-        return FrameFolder(Path(path), sampling, alive)
-    return (ImageStack if is_stack(Path(path)) else VideoFile)(Path(path), sampling, alive)
+    return open_source(Path(path), sampling, alive)
+
+
+def open_source(path: Path, sampling: Sampling, alive: Callable[[], None]) -> Source:
+    if path.is_dir():
+        return FrameFolder(path, sampling, alive)
+    return (ImageStack if is_stack(path) else VideoFile)(path, sampling, alive)
 
 
 def _flow(

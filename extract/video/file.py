@@ -4,7 +4,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ MAX_FRAMES = 10_000_000
 DECODE_WHOLE_FRAMES = 600  # up to here every frame is decoded, and so checked
 # Where pieces of a transport stream are joined, FFmpeg flags a packet this near the next key frame.
 JOINT_PACKETS = 2
+UNDECODED = "the file is damaged: its frames do not decode"
 OPTIONS = {
     # Playlists (HLS, DASH, concat) name other files and addresses; these formats hold their own.
     "format_whitelist": "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,"
@@ -45,6 +46,12 @@ class VideoFile:
         self.scaler = VideoReformatter()
         self.is_counted = False
         self.levels = Levels()
+        self.damage: VideoError | None = None
+        # Where decoding stands. A recording's windows go on from there, so it is read in one pass.
+        self.opened = ExitStack()
+        self.container: InputContainer | None = None
+        self.decoding: Iterator[av.VideoFrame] = iter(())
+        self.position: int | None = None  # the number of the last frame that it gave
         size = path.stat().st_size
         if size == 0:
             raise VideoError("the file is empty")
@@ -66,8 +73,8 @@ class VideoFile:
 
     def is_reinterpreted(self, end: float | None) -> bool:
         """See `Clip.is_reinterpreted`. The clock beyond a cut's `end` does not bear on it."""
-        until = None if end is None else int(np.searchsorted(self.times, end)) + 1
-        return self.is_corrected or not np.array_equal(self.times[:until], self.literal[:until])
+        until = len(self.times) if end is None else int(np.searchsorted(self.times, end)) + 1
+        return self.is_corrected or self.literal_frames < min(until, len(self.times))
 
     @contextmanager
     def _container(self) -> Iterator[InputContainer]:
@@ -76,16 +83,14 @@ class VideoFile:
                 container = av.open(file, "r", options=OPTIONS)
             except av.FFmpegError, OSError:
                 raise VideoError("it is not a video, or its header is damaged") from None
-            with container:
-                try:
-                    yield container
-                except av.FFmpegError as error:
-                    raise VideoError(f"the file is damaged: {error.strerror}") from None
+            with container, _decoding_errors():
+                yield container
 
     def _stream(self, container: InputContainer) -> av.VideoStream:
         stream = container.streams[self.track]
         assert isinstance(stream, av.VideoStream)
-        stream.codec_context.thread_count = 1
+        if not stream.codec_context.is_open:
+            stream.codec_context.thread_count = 1
         return stream
 
     def _index(self, container: InputContainer) -> None:
@@ -133,8 +138,9 @@ class VideoFile:
         self._set_times(self.stamps, self.shown, count)
 
     def _set_times(self, stamps: Stamps, shown: Stamps, count: int) -> None:
-        self.literal = self.clock.literal(stamps, count)
-        self.times = self.clock.played(self.literal, shown)
+        literal = self.clock.literal(stamps, count)
+        self.times = self.clock.played(literal, shown)
+        self.literal_frames = int(np.append(self.times != literal, True).argmax())
         _check_length(self.times[-1], count)
 
     def read(self, wanted: list[int]) -> dict[int, Frame]:
@@ -142,30 +148,63 @@ class VideoFile:
         return self._read(wanted, self._image)
 
     def _read[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
-        count = len(self.times)
-        if self.can_seek and (count > DECODE_WHOLE_FRAMES or wanted[-1] - wanted[0] < count / 2):
-            try:
-                return self._seek(wanted, convert)
-            except LookupError, VideoError:  # decoding from the start tells whose fault it is
-                self.can_seek = False
-        return self._decode_in_order(set(wanted), convert)
+        if self.damage:  # or each window of a recording would decode up to it
+            raise self.damage
+        try:
+            count = len(self.times)
+            is_sparse = count > DECODE_WHOLE_FRAMES or wanted[-1] - wanted[0] < count / 2
+            if self.can_seek and is_sparse:
+                try:
+                    return self._seek(wanted, convert)
+                except LookupError, VideoError, av.FFmpegError:  # decoding it all tells the cause
+                    self.can_seek = False
+                    self._rewind()
+            if self.is_counted:
+                return self._go_on(wanted, convert)
+            return self._count(set(wanted), convert)
+        except VideoError as error:
+            self.damage = error
+            raise
+        finally:
+            if self.damage or not self.sampling.stride:
+                self._rewind()
 
-    def _decode_in_order[T](
-        self, wanted: set[int], convert: Callable[[av.VideoFrame], T]
-    ) -> dict[int, T]:
+    def _rewind(self) -> None:
+        self.container, self.decoding, self.position = None, iter(()), None
+        self.opened.close()
+
+    def _open(self) -> tuple[InputContainer, av.VideoStream]:
+        self.container = self.container or self.opened.enter_context(self._container())
+        return self.container, self._stream(self.container)
+
+    def _go_on[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
+        """Decode in order, from the start only if a wanted frame is behind."""
+        if self.position is None or self.position >= wanted[0]:
+            self._rewind()
+            self.decoding, self.position = self._frames(*self._open()), -1
+        images, numbers = {}, set(wanted)
+        with _decoding_errors():
+            for frame in self.decoding:
+                self.position += 1
+                if self.position in numbers:
+                    images[self.position] = convert(frame)
+                if self.position == wanted[-1]:
+                    return images
+        raise VideoError(UNDECODED)
+
+    def _count[T](self, wanted: set[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
+        """Decode every frame, and correct `times` by them."""
         images, stamps, count = {}, array("q"), 0
         with self._container() as container:
             stream = self._stream(container)
             for frame in self._frames(container, stream):
                 if count in wanted:
                     images[count] = convert(frame)
-                if self.is_counted and len(images) == len(wanted):
-                    return images
                 if frame.pts is not None:
                     stamps.append(frame.pts)
                 count += 1
-        if count == 0 or self.is_counted:
-            raise VideoError("the file is damaged: its frames do not decode")
+        if count == 0:
+            raise VideoError(UNDECODED)
         decoded = np.asarray(stamps, np.int64)
         if self.is_one_piece:
             shown = np.sort(decoded)
@@ -179,25 +218,23 @@ class VideoFile:
     def _seek[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
         """Decode from the key frame before each wanted frame. LookupError if the stamps lie."""
         images: dict[int, T] = {}
-        with self._container() as container:
-            stream = self._stream(container)
-            frames: Iterator[av.VideoFrame] = iter(())
-            position = None
-            for number in wanted:
-                stamp = int(self.stamps[number])
-                key = max(0, int(np.searchsorted(self.keys, stamp, side="right")) - 1)
-                if position is None or self.keys[key] > self.stamps[position + 1]:
-                    frames, position = self._from_key(container, stream, key, stamp), None
-                for frame in frames:
-                    found = int(np.searchsorted(self.stamps, frame.pts or 0))
-                    if self.stamps[found] != frame.pts or position not in (None, found - 1):
-                        raise LookupError
-                    position = found
-                    if found >= number:
-                        break
-                if position != number:
+        container, stream = self._open()
+        for number in wanted:
+            stamp = int(self.stamps[number])
+            key = max(0, int(np.searchsorted(self.keys, stamp, side="right")) - 1)
+            last = self.position
+            if last is None or last >= number or self.keys[key] > self.stamps[last + 1]:
+                self.decoding, self.position = self._from_key(container, stream, key, stamp), None
+            for frame in self.decoding:
+                found = int(np.searchsorted(self.stamps, frame.pts or 0))
+                if self.stamps[found] != frame.pts or self.position not in (None, found - 1):
                     raise LookupError
-                images[number] = convert(frame)
+                self.position = found
+                if found >= number:
+                    break
+            if self.position != number:
+                raise LookupError
+            images[number] = convert(frame)
         return images
 
     def _from_key(
@@ -272,6 +309,14 @@ class FrameArray:
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(self.frames[number]), "rgb24")
             frames[number] = view.cut(colour.to_rgb(frame, view.width, view.height, scaler))
         return frames
+
+
+@contextmanager
+def _decoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise VideoError(f"the file is damaged: {error.strerror}") from None
 
 
 def _check_length(seconds: float, frames: int) -> None:

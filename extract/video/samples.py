@@ -13,6 +13,7 @@ from tbrnet.extract.video.framing import Image
 from tbrnet.extract.video.readers import Readers
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.runtime.errors import UserError
+from tbrnet.features.runtime.files import digest
 from tbrnet.features.runtime.progress import progress
 from tbrnet.features.store.spec import Sampling
 
@@ -31,7 +32,8 @@ class Samples:
 def spread(videos: Sequence[Video], count: int) -> list[Video]:
     """Pick readable videos by their hashes, which know nothing of names, labels or order."""
     distinct = {video.identity: video for video in videos if video.content}
-    return sorted(distinct.values(), key=lambda v: (v.content, v.start or 0, v.end or 0))[:count]
+    order = {key: digest(key) if v.is_cut else v.content for key, v in distinct.items()}
+    return sorted(distinct.values(), key=lambda video: order[video.identity])[:count]
 
 
 def readable(

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tbrnet.features.dataset.recordings import segment_count
 from tbrnet.features.runtime.errors import VideoError
 from tbrnet.features.store.spec import Sampling
+
+MOST_PERIODS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ def choose_frames(
     repeats frames. With "even" they are spread over the whole segment, however long, and
     flow is between neighbouring frames, as in the papers.
     """
-    period = float(np.median(np.diff(times))) if len(times) > 1 else sampling.step_seconds
+    period = _period(times) if len(times) > 1 else sampling.step_seconds
     duration = times[-1] + period
     if end is not None and end <= times[0]:
         raise VideoError(f"the cut ends before the picture starts, at {times[0]:.2f} s")
@@ -44,9 +47,9 @@ def choose_frames(
     first = min(int(np.searchsorted(times, start - 1e-6)), len(times) - 1)
     inside = times[first : max(first + 1, int(np.searchsorted(times, end - 1e-6)))]
 
-    edges = np.linspace(start, end, sampling.segments + 1)
+    edges = _edges(start, end, sampling)
     middles = (edges[:-1] + edges[1:] - period)[:, None] / 2
-    step = (end - start) / sampling.segments / sampling.frames
+    step = (sampling.stride or (end - start) / sampling.segments) / sampling.frames
     if sampling.spacing != "even":
         step = min(step, sampling.step_seconds)
     if sampling.spacing == "distinct":
@@ -67,6 +70,21 @@ def choose_frames(
         pairs=first + np.stack([origin, target], axis=-1),
         bounds=np.stack([edges[:-1], edges[1:]], axis=-1),
     )
+
+
+def _period(times: NDArray[np.float64]) -> float:
+    """Return the usual time between frames. Each window of a long recording asks for it."""
+    step = len(times) // MOST_PERIODS + 1
+    return float(np.median(times[1::step] - times[:-1:step]))
+
+
+def _edges(start: float, end: float, sampling: Sampling) -> NDArray[np.float64]:
+    """With a stride, the last segment takes the remainder, and any after it are empty."""
+    if sampling.stride is None:
+        return np.linspace(start, end, sampling.segments + 1)
+    places = np.arange(sampling.segments + 1)
+    count = min(sampling.segments, segment_count((start, end), sampling.stride))
+    return np.where(places < count, start + sampling.stride * places, end)
 
 
 def _distinct(numbers: NDArray[np.intp], available: int) -> NDArray[np.intp]:

@@ -24,6 +24,7 @@ PARTS = {
 }
 
 Status = Literal["missing", "done", "failed"]
+type Span = tuple[float, float]  # start and end in seconds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,3 +104,19 @@ def refuse_seen(
             f"validate this encoder or one that it learned from ({training.summary()}), so their "
             f"score would be too high.\n{remedy}{hint}"
         )
+
+
+def refuse_learned(
+    videos: Sequence[Video], keys: Sequence[set[str]], learned: Sequence[TrainingProvenance]
+) -> None:
+    """Refuse to evaluate a finished model on videos that it, or its encoder, learned from."""
+    for training in learned:
+        hits = seen_keys(videos, keys, training)
+        if leaked := [video.name for video, hit in zip(videos, hits, strict=True) if hit]:
+            how, hint = how_seen(hits)
+            whose = "" if training.source == DECODERS_SOURCE else f" ({training.summary()})"
+            raise LeakError(
+                f"{len(leaked):,} of these videos ({some(leaked)}) {how} to train or validate "
+                f"this model{whose}, so their score would be too high.\nLeave them out, or give "
+                f"the --splits and the --split that it was trained with.{hint}"
+            )

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tbrnet.features.runtime.errors import OptionError
-from tbrnet.features.runtime.options import Settings, option
+from tbrnet.features.runtime.options import Settings, flag, option
 
 DEFAULT_FOLDS = 5
+ANNOTATION_OPTIONS = ("subject", "rater", "tier", "point_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol(Settings):
     """How labelled videos are split. With no options, folds that keep each group whole."""
 
-    title = "Splits and groups"
+    title = "Labels, splits and groups"
 
     splits: str | Path | None = option(
         None, "A folder of official lists, or a CSV with path and split.", metavar="PATH"
@@ -34,6 +35,17 @@ class Protocol(Settings):
         False, "Declare that clips share no person or recording: look for none."
     )
     final: bool = option(False, "Train on every labelled video, and give no test score.")
+    annotations: str | Path | None = option(
+        None,
+        "What happens when in long recordings: a table, or files of BORIS or ELAN.",
+        metavar="FILE",
+    )
+    subject: str | None = option(None, "Of BORIS's subjects, use this one, or all.", metavar="NAME")
+    rater: str | None = option(None, "Of several raters, use this one.", metavar="NAME")
+    tier: str | None = option(None, "Of ELAN's tiers, use this one.", metavar="NAME")
+    point_seconds: float | None = option(
+        None, "Take each point event for a bout so long.", within=(0.01, 3600)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +55,11 @@ class Protocol(Settings):
             raise OptionError("--final trains on everything, so it takes no --split or --folds.")
         if self.group_by and self.ungrouped:
             raise OptionError("Give --group-by or --ungrouped, not both.")
+        if self.annotations and self.labels:
+            raise OptionError("Give --annotations for recordings or --labels for clips, not both.")
+        for name in ANNOTATION_OPTIONS:
+            if getattr(self, name) is not None and not self.annotations:
+                raise OptionError(f"{flag(name)} goes with --annotations.")
         try:
             re.compile(self.group_by or "")
         except re.error as error:

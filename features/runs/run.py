@@ -13,9 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from tbrnet.features.protocol.groups import FILE
 from tbrnet.features.protocol.plan import Plan, Split
+from tbrnet.features.runs.ethograms import Ethogram, Interval
 from tbrnet.features.runtime.csv_files import read_frame
 from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.files import digest, read_manifest
+from tbrnet.features.store.header import Header
+from tbrnet.features.store.location import StoreLocation
 from tbrnet.features.store.spec import FeatureSpec
 
 if TYPE_CHECKING:  # slow to import
@@ -27,6 +30,7 @@ BASELINES = (TEMPORAL, PROBE)
 PROBE_SETTINGS = ("retrain", "selection")
 TRIALS_FOLDER = "cells"
 THUMBNAILS, LEARNED, REVIEW = "thumbnails.json", "learned.json", "review.csv"
+ANNOTATE_NEXT = "annotate-next.csv"
 TABLES = ("results.csv", "predictions.csv")
 
 Arrays = dict[str, NDArray[Any]]
@@ -40,6 +44,16 @@ class Source:
     spec: FeatureSpec
     encoder_path: str | None = None  # relative to the run
     history: list[str] = field(default_factory=list)  # what its encoder was trained on
+
+    @classmethod
+    def of(cls, header: Header, store: StoreLocation, run: Path) -> Self:
+        here, path = StoreLocation(run), header.encoder_path
+        return cls(
+            name=here.refer_to(str(store)),
+            spec=header.spec,
+            encoder_path=path and here.refer_to(store.follow(path)),
+            history=[training.summary() for training in header.provenance],
+        )
 
     @property
     def encoder(self) -> str:
@@ -72,6 +86,8 @@ class RunSplit:
     labels: list[int]
     groups: list[str]
     clip_seconds: float | None  # the training videos' median length
+    #: Of recordings: the test stretches as they are annotated. The counts are then of recordings.
+    annotated: list[Ethogram] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -145,11 +161,11 @@ class Trial:
     attention: NDArray[np.float32] | None = None  # (test video, segment)
     #: The temporal decoder's answers for training videos, each with its group left out.
     left_out_scores: NDArray[np.float32] | None = None  # (video, class)
-    left_out_videos: NDArray[np.intp] | None = (
-        None  # their places in the training part, then the val
-    )
+    left_out_videos: NDArray[np.intp] | None = None  # places in the training part, then the val
     curves: dict[str, list[float]] = field(default_factory=dict)  # a value for each epoch
     chosen: dict[str, Any] = field(default_factory=dict)  # what validation picked
+    #: Of recordings, in place of `scores`: each test stretch's start, end, label and score rows.
+    intervals: list[list[list[Any]]] = field(default_factory=list)
 
     @classmethod
     def after_epochs(
@@ -183,9 +199,10 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     finished: bool = False
     selected: list[str] = field(default_factory=list)  # each split's row, once it is finished
-    sharpness: list[float] = field(
-        default_factory=list
-    )  # and the factor that calibrates its logits
+    #: Each split's factor that calibrates its answer's logits.
+    sharpness: list[float] = field(default_factory=list)
+    #: Of recordings, whose classes are behaviours: the track of each. Clips have none.
+    tracks: list[int] = field(default_factory=list)
 
     @property
     def has_decoders(self) -> bool:
@@ -230,10 +247,10 @@ class Manifest:
     def from_json(cls, content: dict[str, Any], path: Path) -> Self:
         try:
             content["rows"] = [Row(**row) for row in content["rows"]]
-            content["splits"] = [
-                RunSplit(**split | {"sources": [Source.from_json(s) for s in split["sources"]]})
-                for split in content["splits"]
-            ]
+            for split in content["splits"]:
+                split["sources"] = [Source.from_json(own) for own in split["sources"]]
+                split["annotated"] = [Ethogram.from_json(own) for own in split.get("annotated", ())]
+            content["splits"] = [RunSplit(**split) for split in content["splits"]]
             return cls(**content)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error}).") from error
@@ -344,13 +361,20 @@ class Run:
             arrays["scores"] = sharpened(arrays["scores"], sharpness)
         return Trial(**{**facts, **arrays})
 
+    def ethograms(self, row: Row, split: RunSplit, seed: int) -> list[Ethogram]:
+        """Return what a row predicts for each of `split.annotated`."""
+        pairs = zip(split.annotated, self.trial(row, split, seed).intervals, strict=True)
+        return [replace(truth, intervals=[Interval(*x) for x in own]) for truth, own in pairs]
+
     def weights(self, key: str) -> Arrays:
         return read_arrays(trial_path(self.folder, key), "weights.")[0]
 
     def validation(self, row: Row, splits: list[RunSplit]) -> tuple[float, float] | None:
         """Return a row's mean validation top-1 and loss."""
         trials = (self.trial(row, s, seed) for s in splits for seed in range(self.manifest.seeds))
-        pairs = [(trial.val_top1, trial.val_loss) for trial in trials if trial.val_top1 is not None]
+        pairs = [
+            (trial.val_top1, trial.val_loss or 0) for trial in trials if trial.val_top1 is not None
+        ]
         means = np.asarray(pairs, np.float64).mean(axis=0) if pairs else None
         return None if means is None else (float(means[0]), float(means[1]))
 

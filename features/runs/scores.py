@@ -1,6 +1,6 @@
 """Scores, and intervals around them that resample whole groups.
 
-scikit-learn's metrics give the same, but importing them would triple the time that a report takes.
+The tests hold them equal to scikit-learn's metrics, which take longer to import than a report does.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tbrnet.features.protocol.groups import FILE
 from tbrnet.features.protocol.stretches import CUT
+from tbrnet.features.runs.ethograms import Agreement
 from tbrnet.features.runs.run import Row, Run
 
 RESAMPLES = 2000
@@ -137,3 +138,31 @@ def confident_mistakes(run: Run, row: Row) -> list[Mistake]:
 def shown_videos(run: Run) -> list[str]:
     """Return the videos whose pictures the report shows."""
     return [*examples(run), *(mistake.video for mistake in confident_mistakes(run, run.rows[0]))]
+
+
+def agreements(run: Run, row: Row) -> list[Agreement]:
+    """Of recordings: return a row's agreement with the annotations by seed, pooling splits."""
+    return [
+        Agreement.of(
+            pair
+            for split in run.manifest.splits
+            for pair in zip(split.annotated, run.ethograms(row, split, seed), strict=True)
+        )
+        for seed in range(run.manifest.seeds)
+    ]
+
+
+def time_outcomes(run: Run, row: Row) -> Outcomes:
+    """Of recordings: each test stretch counts by its length, with the share of it that is right."""
+    stretches, groups, seconds, shares = [], [], [], []
+    splits, seeds = run.manifest.splits, range(run.manifest.seeds)
+    is_by_time = len({group for split in splits for group in split.groups}) == 1
+    for split in splits:
+        guesses = zip(*(run.ethograms(row, split, seed) for seed in seeds), strict=True)
+        for truth, own in zip(split.annotated, guesses, strict=True):
+            stretches.append((split.number, f"{truth.video}#{truth.start}-{truth.end}"))
+            group = split.groups[split.videos.index(truth.video)]
+            groups.append(str(split.number) if is_by_time else group)
+            seconds.append(truth.end - truth.start)
+            shares.append(Agreement.of((truth, guess) for guess in own).time_right / 100)
+    return Outcomes(stretches, groups, np.array(seconds), np.array(shares))

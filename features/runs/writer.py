@@ -16,6 +16,7 @@ from safetensors.numpy import save
 from tbrnet import __version__
 from tbrnet.features.runs.experiment_file import EXPERIMENT
 from tbrnet.features.runs.run import (
+    ANNOTATE_NEXT,
     LEARNED,
     REVIEW,
     TABLES,
@@ -86,7 +87,7 @@ class RunWriter:
         """Before any result changes, take away all that shows the old ones."""
         self.manifest = _as_begun(self.manifest)
         write_manifest(self.folder, "run", self.manifest.to_json())
-        for name in (*TABLES, THUMBNAILS, LEARNED, REVIEW, EXPERIMENT):
+        for name in (*TABLES, THUMBNAILS, LEARNED, REVIEW, ANNOTATE_NEXT, EXPERIMENT):
             (self.folder / name).unlink(missing_ok=True)
         for home in (self.folder, self.folder.resolve().parent):  # `run` reports beside the run
             if _reports_on(home / REPORTS[0], self.folder.resolve().name, home == self.folder):
@@ -106,6 +107,8 @@ class RunWriter:
             twin = max(twins, key=lambda other: other.is_blend == row.is_blend, default=None)
             if split.key not in {other.key for other in new.splits}:
                 what = "other features, videos, labels or splits"
+                if new.tracks:
+                    what = "other features, recordings, annotations or splits"
             elif twin is None:
                 what = f"the decoder {row.name}"
             elif seed >= new.seeds:

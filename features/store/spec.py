@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+from tbrnet.features.protocol.settings import Protocol
+from tbrnet.features.runtime.errors import UserError
 from tbrnet.features.runtime.files import digest
 
 FLOW_CROP = 112  # flow is computed at no larger a size, and is given in pixels of this size
 # What a stored sampling means where it is silent. Leaving these out keeps format 1's fingerprints.
-UNSTATED: dict[str, Any] = {"spacing": "within", "framing": "centre"}
+UNSTATED: dict[str, Any] = {"spacing": "within", "framing": "centre", "stride": None}
 VARIANT_NAMES = ("streams", "shortcuts", "connection", "depths", "units")
 TEST_ENCODERS = ("tiny", "random")
 
@@ -30,6 +32,7 @@ class Sampling:
         region: "left,top,right,bottom" as fractions of the frame, or None for all of it.
         spacing: As `--spacing`.
         framing: As `--framing`.
+        stride: As `--stride`. Only the user sets it: an encoder's own is ignored.
 
     Example:
         >>> stills = tbrnet.Sampling(segments=8, frames=1, size=224, flow=None)
@@ -47,6 +50,7 @@ class Sampling:
     region: str | None = None
     spacing: str = "distinct"
     framing: str = "follow"
+    stride: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {name: x for name, x in asdict(self).items() if (name, x) not in UNSTATED.items()}
@@ -138,3 +142,14 @@ class FeatureSpec:
         values["calibration"] = tuple(content.get("calibration", ()))
         values["variant"] = {name: content[name] for name in VARIANT_NAMES if name in content}
         return cls(**values, sampling=Sampling.from_json(content))
+
+
+def refuse_other_kind(store: object, spec: FeatureSpec, protocol: Protocol) -> None:
+    """Annotations go with a store of recordings, and labels with a store of clips."""
+    if protocol.annotations and not spec.sampling.stride:
+        raise UserError(
+            f"{store} holds clips, and --annotations needs whole recordings. Extract them into a "
+            "new store with --stride 0.64."
+        )
+    if spec.sampling.stride and not protocol.annotations:
+        raise UserError(f"{store} holds whole recordings. Give their --annotations.")

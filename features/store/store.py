@@ -15,7 +15,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.core.sync import sync
 
-from tbrnet.features.dataset.video import Video
+from tbrnet.features.dataset.video import Span, Video
 from tbrnet.features.protocol.signatures import PERCEPTUAL_HEIGHT, PERCEPTUAL_WIDTH
 from tbrnet.features.runtime.errors import UserError, some
 from tbrnet.features.runtime.files import check_format
@@ -276,6 +276,11 @@ class Store:
     def versions(self) -> list[dict[str, str]]:
         """Each set of libraries that has written features, the oldest first. Format 1 has none."""
         return list(self.attributes.get("versions", []))
+
+    @property
+    def spans(self) -> dict[str, Span]:
+        """With a stride: where each recording starts and ends, by its content."""
+        return {content: (a, b) for content, (a, b) in self.attributes.get("spans", {}).items()}
 
     @property
     def videos_folder(self) -> str | None:

@@ -5,7 +5,7 @@ says `done` only after the video's data is written, and stops saying so before t
 """
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -255,17 +255,27 @@ class Writer(Store):
         self.videos = []
 
     def summary(self, tried: Sequence[int]) -> Filled:
+        """Count videos. A recording counts once, however many windows it has."""
+        is_strided = bool(self.header.spec.sampling.stride)
+
+        def whole(names: Iterable[str]) -> list[str]:
+            return list(
+                dict.fromkeys(files.get(name, name) if is_strided else name for name in names)
+            )
+
+        files = {video.name: video.file for video in self.videos}
         present = [video for video in self.videos if video.present]
-        added = sum(self.videos[row].status == "done" for row in tried)
-        failed = {video.name: video.error for video in present if video.status == "failed"}
+        failed = {whole([v.name])[0]: v.error for v in present if v.status == "failed"}
+        added = set(whole(self.videos[row].name for row in tried)) - failed.keys()
+        listed = set(whole(video.name for video in present))
         return Filled(
             store=str(self.location),
-            added=added,
-            kept=len(present) - added - len(failed),
+            added=len(added),
+            kept=len(listed) - len(added) - len(failed),
             failed=failed,
-            absent=list(self.gone),
-            changed=list(self.changed),
-            mended=sorted(self.mended),
+            absent=[name for name in whole(self.gone) if not (is_strided and name in listed)],
+            changed=whole(self.changed),
+            mended=whole(sorted(self.mended)),
         )
 
     def _replace_rows(self, videos: list[Video]) -> None:

@@ -1,0 +1,1 @@
+"""Stage two for long recordings: decoders that answer for each segment."""
