@@ -37,7 +37,8 @@ def write_overlay(video: Video, ethogram: Ethogram, fps: float, path: Path) -> N
     numbers = range(first, int(np.searchsorted(source.times, ethogram.end)))
     with replacing(path) as partial, av.open(str(partial), "w", format="mp4") as container:
         stream = container.add_stream("libx264", options={"preset": "veryfast"}, time_base=TICK)
-        stream.width, stream.height = size[0], size[1] + _strip("", size[0]).height
+        context = stream.codec_context
+        context.width, context.height = size[0], size[1] + _strip("", size[0]).height
         batches = itertools.batched(numbers, FRAMES_AT_ONCE, strict=False)
         for batch in progress(batches, "Overlay", len(numbers), size=len):
             for number, read in sorted(source.read(list(batch)).items()):

@@ -59,7 +59,8 @@ def test_the_store_is_plain_zarr_with_a_segment_every_stride(lab):
     times = np.sort(times[times[:, 1] > times[:, 0]], axis=0)
     with av.open(lab / "recordings/recording0.mp4") as container:
         seconds = container.streams.video[0].frames / 25
-    np.testing.assert_allclose(times[:, 0], 0.32 * np.arange(round(seconds / 0.32)), atol=1e-5)
+    np.testing.assert_allclose(times[:, 0], 0.32 * np.arange(len(times)), atol=1e-5)
+    assert abs(len(times) - seconds / 0.32) < 0.51
     assert times[-1, 1] == pytest.approx(seconds)
 
 

@@ -239,8 +239,3 @@ def boris_workbook(bouts: Sequence[Bout]) -> bytes:
     file = io.BytesIO()
     book.save(file)
     return file.getvalue()
-
-
-def boris_table(bouts: Sequence[Bout]) -> str:
-    """Return the text that BORIS's "Paste events" takes: no header, and no last line break."""
-    return "\n".join(f"{time:.3f}\t\t{label}\t\t\tNA" for time, label in _switches(bouts))

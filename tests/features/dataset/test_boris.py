@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tbrnet.features.dataset.annotations import Bout, read_annotations
-from tbrnet.features.dataset.boris import boris_table, boris_workbook
+from tbrnet.features.dataset.boris import boris_workbook
 from tbrnet.features.runtime.errors import UserError
 
 SPANS = {"a.mp4": (0.0, 60.0), "b.mp4": (0.0, 40.0)}
@@ -114,8 +114,3 @@ def test_the_workbook_switches_each_code_on_and_off(tmp_path):
     (tmp_path / "a.boris.xlsx").write_bytes(data)
     found = read_annotations(tmp_path / "a.boris.xlsx", SPANS, [])
     assert found["a.mp4"].bouts == [Bout(1, 3, "=1+1"), Bout(3, 4.5, "dig")]
-
-
-def test_the_text_to_paste_has_six_cells_on_every_line():
-    text = boris_table([Bout(1, 2.25, "dig\tdeep\n")])
-    assert text == "1.000\t\tdig deep\t\t\tNA\n2.250\t\tdig deep\t\t\tNA"
