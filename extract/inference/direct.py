@@ -18,12 +18,16 @@ def as_segments(images: Tensor, segments: int) -> Tensor:
 class DirectConv(nn.Module):
     """A convolution with its bias. Where a 2-D one does the same, its kernels are quicker."""
 
-    def __init__(self, kernel: Tensor, bias: Tensor, stride: int) -> None:
+    def __init__(self, kernel: Tensor, bias: Tensor, stride: int, multiple: int = 1) -> None:
+        """A 2-D kernel's channels are filled up with zeros to a `multiple`."""
         super().__init__()
         self.stride, self.taps = stride, kernel.shape[2]
         self.padding = [side // 2 for side in kernel.shape[2:]]
         if self.taps == 1 or kernel.shape[1] <= 4:  # so few channels: lay the taps side by side
             kernel = kernel.transpose(1, 2).flatten(1, 2)
+        self.filling = -kernel.shape[1] % multiple if kernel.ndim == 4 else 0
+        if self.filling:
+            kernel = nn.functional.pad(kernel, [0] * 5 + [self.filling])
         self.kernel = nn.Buffer(kernel.movedim(1, -1).contiguous().movedim(-1, 1))
         self.bias = nn.Buffer(bias)
 
@@ -35,6 +39,8 @@ class DirectConv(nn.Module):
             padded = nn.functional.pad(x.movedim(1, -1), [0] * 6 + [self.padding[0]] * 2)
             shifted = [padded[:, tap : tap + x.shape[2]] for tap in range(self.taps)]
             x = torch.cat(shifted, dim=-1).movedim(-1, 1)
+        if self.filling:
+            x = nn.functional.pad(x.movedim(1, -1), [0, self.filling]).movedim(-1, 1)
         images = as_frames(x)
         out = nn.functional.conv2d(images, self.kernel, self.bias, self.stride, self.padding[1:])
         return as_segments(out, len(x))
@@ -49,6 +55,11 @@ class PairPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
+        if not x.is_cpu and not any(x.shape[axis] % 2 for axis in self.axes):
+            # One pass over memory. On a CPU, `amax` across channels-last windows is far slower.
+            for axis in reversed(self.axes):
+                x = torch.unflatten(x, axis, (-1, 2))
+            return x.amax([axis + n + 1 for n, axis in enumerate(self.axes)]).movedim(-1, 1)
         for axis in self.axes:
             if x.shape[axis] % 2:
                 x = torch.cat([x, x.narrow(axis, -1, 1)], dim=axis)

@@ -17,9 +17,14 @@ from tbrnet.extract.models.base import Encoder, Layers, TwoStream
 from tbrnet.extract.settings import MIRRORED_VIEWS, VIEWS
 from tbrnet.extract.video.clip import Clip, Crop
 from tbrnet.extract.video.flow import LEVELS_PER_PIXEL
-from tbrnet.features.runtime.devices import EXACT_FLOAT32, Batcher, alone_on, map_on_cores
+from tbrnet.features.runtime.devices import (
+    EXACT_FLOAT32,
+    Batcher,
+    alone_on,
+    map_on_cores,
+    sleep_until_done,
+)
 from tbrnet.features.runtime.errors import UserError, VideoError
-from tbrnet.features.runtime.threads import map_ahead
 from tbrnet.features.store.spec import FeatureSpec, Sampling
 from tbrnet.features.store.writer import Extracted
 
@@ -142,7 +147,7 @@ class Inference:
             parts = self.batcher.map(
                 lambda batch: self._forward(*self._send(rgb[batch], flow[batch])), len(rgb)
             )
-            return {n: torch.cat([part[n] for part in parts]).float().cpu() for n in parts[0]}
+            return {n: torch.cat([part[n] for part in parts]) for n in parts[0]}
 
     def _send(self, rgb: NDArray[np.uint8], flow: NDArray[np.int8]) -> tuple[Tensor, Tensor]:
         if self.copying is None:
@@ -165,7 +170,10 @@ class Inference:
             if self.device.type == "cuda":
                 modes.enter_context(self.launching)
             output = self.network(rgb, flow)
-        layers = {"feature": output} if isinstance(output, Tensor) else output
+            layers = {"feature": output} if isinstance(output, Tensor) else output
+            sleep_until_done(self.device)
+            # Still inside the lock, or the copy would wait for the next batch's kernels.
+            layers = {name: x.float().cpu() for name, x in layers.items()}
         for name, x in layers.items():
             if x.ndim != 2 or len(x) != len(rgb):
                 raise UserError(f"The encoder's {name} is {tuple(x.shape)}, not (segment, width).")
@@ -203,7 +211,7 @@ class Inference:
         count = max(1, GPU_SEGMENTS // (self.sampling.segments * len(self.crops)))
         batches = iter(lambda: list(itertools.islice(stream, count)), [])
         if self.device.type == "cuda":  # one batch is cropped and copied while the other is encoded
-            results = map_ahead(self.encode, batches, 2)
+            results = map_on_cores(self.encode, batches, 2)
         else:
             results = map(self.encode, batches)
         yield from itertools.chain.from_iterable(results)

@@ -14,6 +14,7 @@ from tbrnet.extract.models.layers import Conv, ConvNorm, PaddedIdentity, Strengt
 from tbrnet.extract.models.res_c3d import ResC3D
 
 INT8_CHANNELS = 8  # a first layer has fewer: it gains nothing, and is the most sensitive
+TENSOR_CORE_CHANNELS = 8  # cuDNN is several times slower unless they are a multiple of this
 
 
 def sharing_copy[M: nn.Module](network: M) -> M:
@@ -58,7 +59,8 @@ class Folded(nn.Module):
         def in_floats(weights: Tensor, bias: Tensor) -> nn.Module:
             if has_winograd:
                 return winograd.WinogradConv(weights, bias, x)
-            return DirectConv(weights, bias, self.stride)
+            multiple = TENSOR_CORE_CHANNELS if self.is_half and not x.is_cpu else 1
+            return DirectConv(weights, bias, self.stride, multiple)
 
         if self.calibration is None:
             return in_floats(kernel, self.bias)
@@ -94,7 +96,7 @@ class WinogradTrainedConv(Conv):
         self.weight = layer.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        if not winograd.suits(self.weight, self.stride[1], x):
+        if not (x.is_cpu and winograd.suits(self.weight, self.stride[1], x)):
             return super().forward(x)
         out: Tensor = winograd.WinogradFunction.apply(x, self.weight)
         return out
@@ -185,7 +187,7 @@ def _swap_layers(network: nn.Module, precision: str, device: torch.device) -> No
             layer = Folded(*layer.folded(), layer.conv.stride[1])
         elif isinstance(layer, Conv):
             layer = Folded(layer.weight, torch.zeros(layer.out_channels), layer.stride[1])
-        elif isinstance(layer, nn.MaxPool3d) and device.type == "cpu":
+        elif isinstance(layer, nn.MaxPool3d) and device.type != "mps":
             assert isinstance(layer.kernel_size, tuple)
             layer = PairPool(layer.kernel_size) if layer.ceil_mode else FramePool(layer)
         else:

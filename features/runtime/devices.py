@@ -64,6 +64,14 @@ def alone_on(device: torch.device) -> AbstractContextManager[object]:
     return ONE_THREAD if device.type == "mps" else nullcontext()
 
 
+def sleep_until_done(device: torch.device) -> None:
+    """Wait for a GPU's kernels. CUDA's own wait spins, on a core that a reader could use."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record(torch.cuda.current_stream(device))
+        done.synchronize()
+
+
 class ExactFloat32:
     """While any thread is inside, torch rounds no float32 product to TF32 or bfloat16.
 
@@ -136,11 +144,13 @@ def use_one_core() -> None:
     torch.set_num_threads(1)
 
 
-def map_on_cores[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_on_cores[T, R](
+    function: Callable[[T], R], items: Iterable[T], threads: int | None = None
+) -> Iterator[R]:
     """Give each item one core. No core waits for another, and no bit depends on their number."""
     cores = torch.get_num_threads()
     try:
-        yield from map_ahead(function, items, cores, use_one_core)
+        yield from map_ahead(function, items, threads or cores, use_one_core)
     finally:
         torch.set_num_threads(cores)  # the threads have changed the default too
 

@@ -3,8 +3,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tbrnet.extract.inference import fusion
+from tbrnet.extract.inference import fusion, winograd
 from tbrnet.extract.inference.calibration import summed_up
+from tbrnet.extract.inference.direct import DirectConv
 from tbrnet.extract.inference.engine import CPU, Inference, as_input, blank_segment
 from tbrnet.extract.inference.int8 import Calibration, Int8Conv, has_fast_int8, rounded
 from tbrnet.extract.inference.winograd import WinogradConv, WinogradFunction
@@ -52,9 +53,7 @@ def compare(encoder, segments=4, device="cpu", **settings):
 def test_the_full_size_fast_path_equals_the_model(device):
     worst, inference = compare(catalog.build("random", Variant()), 1, device)
     assert worst < 1e-4
-    assert sum(isinstance(x, WinogradConv) for x in inference.network.modules()) == 14 * (
-        device == "cpu"
-    )
+    assert sum(isinstance(x, WinogradConv) for x in inference.network.modules()) == 14
 
 
 @pytest.mark.parametrize(
@@ -63,9 +62,9 @@ def test_the_full_size_fast_path_equals_the_model(device):
     + [{"shortcuts": False}, {"streams": "motion"}]
     + [{"padded_shortcuts": True, "widths": (64, 72, 80, 96, 96)}],
 )
-def test_every_variant_equals_the_model(variant):
+def test_every_variant_equals_the_model(variant, device):
     config = ResC3DConfig(fc_width=16, size=20, **{"widths": (64, 64, 72, 64, 64)} | variant)
-    assert compare(unsettled(ResC3D(config)))[0] < 1e-4
+    assert compare(unsettled(ResC3D(config)), device=device)[0] < 1e-4
 
 
 @pytest.mark.parametrize(("version", "depths", "units"), [(1, "18", "all"), (2, "50", "second")])
@@ -80,6 +79,22 @@ def test_half_precisions_stay_close(device, precision, bound):
     assert (
         1e-5 < compare(catalog.build("tiny", Variant()), 1, device, precision=precision)[0] < bound
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
+@pytest.mark.parametrize("is_onednn", [False, True])
+def test_either_librarys_products_equal_the_model(is_onednn, monkeypatch):
+    monkeypatch.setattr(winograd, "is_onednn_faster", lambda: is_onednn)
+    config = ResC3DConfig(fc_width=16, size=20, widths=(64, 64, 72, 64, 64))
+    assert compare(unsettled(ResC3D(config)))[0] < 1e-4
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(3, 3), (10, 1), (6, 3)])
+def test_filling_up_the_channels_changes_nothing(channels, taps):
+    x, kernel = torch.randn(2, channels, 4, 7, 7), torch.randn(5, channels, taps, 3, 3)
+    bias = torch.randn(5)
+    expected = functional.conv3d(x, kernel, bias, padding="same")
+    assert error(DirectConv(kernel, bias, 1, multiple=8)(x), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("frames", "taps"), [(8, 3), (4, 3), (2, 3), (1, 3), (5, 1)])
