@@ -33,6 +33,13 @@ if TYPE_CHECKING:  # the readers' processes never load torch
 STALL_SECONDS = 60.0
 HEARTBEAT_SECONDS = 0.5
 GPU_FLOWS = 2  # videos whose TV-L1 is in a GPU's memory at once
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc then keeps one video's memory for the next, which saves faulting it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 # Loads the very package that the parent runs, installed or not.
 START = """
 import sys, types
@@ -58,7 +65,7 @@ class Reader:
                 [sys.executable, "-P", "-c", START, str(Path(__file__).parents[2])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | ENVIRONMENT,
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         process, answer = self.process, None
