@@ -1,7 +1,10 @@
 """tbrnet against the plain baselines, as ratios in one run. See docs/performance.md."""
 
+import collections
+import itertools
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -60,6 +63,30 @@ def extraction(cases, videos, count):
             seconds = seconds_a_video(store)
             row = case, f"{1 / seconds:.3g}", f"{baseline / seconds:.1f}×", f"{memory:.1f}"
             print(f"| {' | '.join(row)} |", flush=True)
+
+
+@main.command()
+@click.argument("videos")
+@click.option("--count", default=8 if DEVICE.type == "cpu" else 320)
+def stages(videos, count):
+    """Reading alone and encoding alone. The slower sets extraction's pace."""
+    encoder = catalog.build("random", tbrnet.Variant())
+    chosen = list(itertools.islice(itertools.cycle(list_videos(videos)), count))
+
+    def show_pace(name, results):
+        started = time.perf_counter()
+        collections.deque(results, maxlen=0)
+        print(f"{name}: {count / (time.perf_counter() - started):.3g} videos a second", flush=True)
+
+    with Readers.feeding(DEVICE, None) as readers:
+        clips = list(readers.map(chosen[: 2 * len(readers.all)], encoder.sampling))  # starts them
+        for flow in ("dis-medium", "dis-fast"):
+            show_pace(f"reading, {flow}", readers.map(chosen, replace(encoder.sampling, flow=flow)))
+    for precision in ("float32", "bfloat16"):
+        inference = Inference(encoder, encoder.sampling, DEVICE, precision=precision)
+        list(inference.map(clips))
+        stream = itertools.islice(itertools.cycle(clips), count)
+        show_pace(f"encoding, {precision}", inference.map(stream))
 
 
 @main.command()
@@ -139,8 +166,6 @@ def decoder_training(videos, epochs, store):
 @main.command()
 def bookkeeping():
     """Listing, a call with nothing to do, and `inspect`, on 13,000 and 130,000 empty rows."""
-    from dataclasses import replace
-
     from synthetic import moving_square, write_video
 
     from tbrnet.features.dataset.identity import identify
