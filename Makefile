@@ -11,7 +11,7 @@ $(BIN)/python$(VERSION):
 
 # A strict editable install is what lets mypy find the package; it is redone for each new file.
 $(BIN)/tbrnet: $(BIN)/python$(VERSION) pyproject.toml requirements.txt $(shell find decode extract features prediction -name '*.py')
-	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' --config-settings editable_mode=strict
 	touch $@
 
 demo: $(BIN)/tbrnet

@@ -298,6 +298,7 @@ def report(runs: tuple[str, ...], out: str | None) -> None:
 @click.option("--saliency", is_flag=True, help="Draw where and when the model looked.")
 @click.option("--out", default=".", metavar="FOLDER", help="Where those write their files.")
 @options(Hardware)
+@overwrite_option
 @json_option
 def predict(run: str, videos: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Label new videos, or those of a store, with a run or a bundled model."""

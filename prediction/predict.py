@@ -12,6 +12,7 @@ from tbrnet.decode.models.catalog import Factory
 from tbrnet.extract.settings import Hardware
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights.loading import Choice
+from tbrnet.features.dataset.identity import identify
 from tbrnet.features.dataset.listing import list_videos, names_several
 from tbrnet.features.dataset.recordings import recordings_of
 from tbrnet.features.dataset.video import Video
@@ -21,7 +22,7 @@ from tbrnet.features.runs.run import Run
 from tbrnet.features.runtime.csv_files import DECIMALS, write_csv
 from tbrnet.features.runtime.devices import pick_device
 from tbrnet.features.runtime.errors import OptionError, UserError, VideoError
-from tbrnet.features.runtime.files import local_path, refuse_others_file
+from tbrnet.features.runtime.files import digest, local_path, refuse_others_file
 from tbrnet.features.runtime.progress import progress
 from tbrnet.features.store.location import is_store
 from tbrnet.features.store.segments import pooling
@@ -49,6 +50,7 @@ def predict(
     csv: str | Path | None = None,
     hardware: Hardware = Hardware(),
     modules: Mapping[str, Factory] | None = None,
+    overwrite: bool = False,
 ) -> list[Prediction]:
     """Label videos with a run's models, averaged over its splits and seeds.
 
@@ -67,6 +69,7 @@ def predict(
         csv: Also write the answers to this file, as `as_table` gives them.
         hardware: Where the work runs.
         modules: Your own decoders, as they were given to `train_decoder` or `ablate`.
+        overwrite: Replace a timeline that was edited, or is of another video of the same name.
 
     Returns:
         An answer for each video, in order.
@@ -100,6 +103,13 @@ def predict(
     if stored and is_segmented:
         listed = [recording.video for recording in recordings_of(listed)]
     files = _output_files(listed, local_path(out), kinds)
+    if timeline:
+        from tbrnet.prediction.timeline_files import refuse_to_replace  # slow to import
+
+        listed = listed if stored else identify(listed)
+        for video, own in zip(listed, files, strict=True):
+            if video.content and not overwrite:
+                refuse_to_replace(own, digest(video.identity))
 
     if is_segmented:
         model = RecordingModel.load(run, decoder)
@@ -153,7 +163,7 @@ def _with_files(
         return answer
     end = max(interval.end for interval in answer.intervals)
     ethogram = Ethogram(answer.video, answer.intervals[0].start, end, answer.intervals)
-    write_timeline(ethogram, labels, files[: len(TIMELINE_FILES)])
+    write_timeline(ethogram, labels, files[: len(TIMELINE_FILES)], digest(video.identity))
     try:
         for path in files[len(TIMELINE_FILES) :]:
             write_overlay(video, ethogram, fps, path)
@@ -213,7 +223,7 @@ def _output_files(videos: Sequence[Video], out: Path, kinds: list[str]) -> list[
     """Name each video's files, numbering videos of one name, and check that they are ours."""
     files, taken = [], set[str]()
     for video in videos:
-        stem = name = Path(video.path).stem
+        stem = name = Path(video.path or video.file).stem
         while name.casefold() in taken:
             name = f"{stem}-{len(taken) + 1}" if name == stem else f"{name}+"
         taken.add(name.casefold())

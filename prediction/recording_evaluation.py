@@ -12,6 +12,7 @@ from tbrnet.decode.recordings.sequences import Segments
 from tbrnet.extract.settings import Hardware
 from tbrnet.extract.video.readers import Readers
 from tbrnet.extract.weights.loading import Choice
+from tbrnet.features.dataset.annotations import label_key
 from tbrnet.features.dataset.recordings import Recording, recordings_of
 from tbrnet.features.dataset.video import Video
 from tbrnet.features.protocol.leaks import TrainingProvenance, refuse_learned
@@ -113,9 +114,9 @@ def _tested(
 
 def _in_models_words(tested: list[Stretch], known: list[str], notes: list[str]) -> list[Stretch]:
     """Spell behaviours as the model does. Those that it lacks become background."""
-    spelled = {name.casefold(): name for name in known}
+    spelled = {label_key(name): name for name in known}
     labels = {bout.label for stretch in tested for bout in stretch.bouts}
-    unknown = sorted(label for label in labels if label.casefold() not in spelled)
+    unknown = sorted(label for label in labels if label_key(label) not in spelled)
     if labels and len(unknown) == len(labels):
         raise UserError(
             f"The model knows none of these behaviours ({some(unknown, 10)}), only "
@@ -125,13 +126,13 @@ def _in_models_words(tested: list[Stretch], known: list[str], notes: list[str]) 
         notes.append(
             f"The model lacks the behaviours {some(unknown, 30)}: they count as background."
         )
-    if absent := [name for name in known if name.casefold() not in map(str.casefold, labels)]:
+    if absent := [name for name in known if label_key(name) not in map(label_key, labels)]:
         notes.append(f"The recordings lack the model's behaviours {some(absent, 30)}.")
     return [
         replace(
             stretch,
             bouts=[
-                replace(bout, label=spelled[bout.label.casefold()])
+                replace(bout, label=spelled[label_key(bout.label)])
                 for bout in stretch.bouts
                 if bout.label not in unknown
             ],

@@ -33,7 +33,7 @@ def test_old_results_open_whole(version, tmp_path):
     for kind in ("store", "encoder", "run"):
         facts = tbrnet.inspect(old / kind, verify=True)
         assert (facts["kind"], facts["damaged"]) == (kind, [])
-    assert len(tbrnet.report(old / "run", old / "encoder").lines) == {"1": 6, "2": 7}[version]
+    assert len(tbrnet.report(old / "run", old / "encoder").lines) == {"1": 6, "2": 8}[version]
     assert tbrnet.import_features(old / "export", tmp_path / "imported").added == 8
     run = tbrnet.train_decoder(
         old / "store",
@@ -67,7 +67,7 @@ def test_an_old_run_grows_without_losing_a_score(version, tmp_path):
         protocol=tbrnet.Protocol(ungrouped=True),
         running=tbrnet.Running(seeds=2),
     )
-    assert len(tbrnet.read_csv(old / "run/results.csv")) == 4 * 2
+    assert len(tbrnet.read_csv(old / "run/results.csv")) == 5 * 2
     # Format 1's probe is fitted again, for the validation scores that a blend needs.
     assert sum(path.read_bytes() != data for path, data in before.items()) == (version == "1")
     blend = "bilstm-attention-shortcut+probe"

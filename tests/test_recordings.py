@@ -23,7 +23,9 @@ def lab(tmp_path_factory):
     recordings, annotations = write_recordings(folder)
     header, *lines = annotations.read_text().splitlines(keepends=True)
     annotations.write_text(header + "".join(x for x in lines if "recording3" not in x))
-    (folder / "new.csv").write_text(header + "".join(x for x in lines if "recording3" in x))
+    (folder / "new.csv").write_text(
+        header + "".join(x.replace("up", "Up.") for x in lines if "recording3" in x)
+    )
     tbrnet.run(
         recordings,
         folder / "out",
@@ -154,3 +156,15 @@ def test_clips_and_recordings_do_not_mix(lab, shared_out, cli, tmp_path):
     assert "--annotations" in cli("train-decoder", recordings, tmp_path, status=1).stderr
     other = "extract", lab / "recordings", recordings, "--stride", "1"
     assert "stride is 0.32" in cli(*other, status=1).stderr
+
+
+def test_a_timeline_replaces_no_edit_and_no_other_video(lab, cli, tmp_path):
+    words = "predict", lab / "out/run", "--timeline", "--out", tmp_path
+    for _ in range(2):
+        cli(*words, lab / "out/features.zarr")
+    namesake = shutil.copy(lab / "recordings/recording1.mp4", tmp_path / "recording0.mp4")
+    assert "another video" in cli(*words, namesake, status=1).stderr
+    (tmp_path / "recording2.boris.xlsx").write_text("corrected")
+    assert "edited" in cli(*words, lab / "out/features.zarr", status=1).stderr
+    assert (tmp_path / "recording2.boris.xlsx").read_text() == "corrected"
+    cli(*words, lab / "out/features.zarr", "--overwrite")

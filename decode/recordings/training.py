@@ -19,8 +19,6 @@ from tbrnet.features.runtime.schedule import cosine_factor
 
 BALANCE = 0.5  # a class weighs one over its time, to this power
 STEPS_AN_EPOCH = (4, 40)  # so a short set is seen often enough, and a long one costs no more
-SMOOTHNESS = 0.15  # of MS-TCN's loss on changes between neighbours, which are capped at
-LARGEST_CHANGE = 4.0
 WARP = 1.4  # a window is played up to this much faster or slower
 OFFSET = 0.3  # the noise that all segments of a window share, as another scene would
 
@@ -76,8 +74,7 @@ def fit(
         optimiser.param_groups[0]["lr"] = rate * cosine_factor(step, steps)
         x, targets = (own.to(device) for own in examples.draw(settings.batch_size, random))
         logs = tracks.log_softmax(network(x))
-        changes = (logs[:, 1:] - logs[:, :-1].detach()).square().clamp(max=LARGEST_CHANGE**2)
-        loss = -(weights * targets * logs).sum() / targets.sum() + SMOOTHNESS * changes.mean()
+        loss = -(weights * targets * logs).sum() / targets.sum()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tbrnet.extract.models.base import Encoder, TwoStream, seed_weights
 from tbrnet.extract.models.frozen import ImageConfig
 from tbrnet.extract.models.res_c3d import ResC3D, ResC3DConfig, tiny_config
@@ -123,7 +125,9 @@ def unknown_encoder(name: object) -> OptionError:
 def build(name: str, variant: Variant) -> Encoder:
     if not is_name(name):
         raise unknown_encoder(name)
-    return BUILDERS[_family(name)](name, variant).eval()
+    with torch.random.fork_rng([]):  # a store knows an encoder by the hash of its weights
+        torch.manual_seed(0)
+        return BUILDERS[_family(name)](name, variant).eval()
 
 
 def variant_of(encoder: Encoder) -> dict[str, Any]:

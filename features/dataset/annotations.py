@@ -188,12 +188,16 @@ def _check(event: Event, recording: str, span: tuple[float, float]) -> None:
         )
 
 
+def label_key(label: str) -> str:
+    """Return what labels share that differ only in case, spacing or punctuation."""
+    plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
+    return re.sub(r"(?<=[^\W\d])[ _/-]+(?=\w)", "", plain)
+
+
 def _refuse_near_labels(events: Iterable[Event]) -> None:
     firsts: dict[str, Event] = {}
     for event in events:
-        plain = unicodedata.normalize("NFKC", event.label).casefold().rstrip(".,;")
-        key = re.sub(r"(?<=[^\W\d])[ _/-]+(?=\w)", "", plain)
-        if (first := firsts.setdefault(key, event)).label != event.label:
+        if (first := firsts.setdefault(label_key(event.label), event)).label != event.label:
             raise UserError(
                 f"{event.where}: {event.label!r} and {first.label!r} ({first.where}) differ only "
                 "in case, spacing or punctuation. Spell them alike, or name them further apart."

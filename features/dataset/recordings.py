@@ -34,14 +34,15 @@ def segment_count(span: Span, stride: float) -> int:
 
 
 def recordings_of(windows: Sequence[Video]) -> list[Recording]:
-    """Recordings have no class, so the folder that would name one is their group."""
+    """Recordings have no class, so `subfolder` gets all the folders that would begin with one."""
     by_file: dict[str, list[Video]] = {}
     for window in sorted(windows, key=lambda window: (window.file, window.start or 0)):
         by_file.setdefault(window.file, []).append(window)
     recordings = []
     for name, own in by_file.items():
         first = next((window for window in own if window.status == "failed"), own[0])
-        folder = first.label if first.label in name.split("/")[:-1] else ""
+        folders = name.split("/")[:-1]
+        folder = "/".join(folders[folders.index(first.label) :]) if first.label in folders else ""
         whole = replace(
             first, name=name, label="", subfolder=folder, start=None, end=None, signature=""
         )

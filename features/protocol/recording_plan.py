@@ -4,15 +4,16 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from tbrnet.features.dataset.annotations import Annotated, Bout, read_annotations
 from tbrnet.features.dataset.matching import apply_splits
 from tbrnet.features.dataset.recordings import Recording
+from tbrnet.features.dataset.video import Video
 from tbrnet.features.protocol.folds import VALIDATION_FOLDS, hold_out, stratified_group_folds
-from tbrnet.features.protocol.groups import NAMED, connect, file_key, group_keys
+from tbrnet.features.protocol.groups import NAMED, connect, file_key, group_keys, named_key
 from tbrnet.features.protocol.leaks import TrainingProvenance, inherited_key, refuse_seen
 from tbrnet.features.protocol.settings import ANNOTATION_OPTIONS, DEFAULT_FOLDS, Protocol
 from tbrnet.features.protocol.signatures import find_copies
@@ -103,7 +104,8 @@ def study_of(
     spans = {r.name: (0.0, np.inf) if r.name in failed else r.span for r in recordings}
     options = {name: getattr(protocol, name) for name in ANNOTATION_OPTIONS}
     annotated = read_annotations(Path(protocol.annotations), spans, notes, **options)
-    readable = _as_annotated([r for r in recordings if r.name not in failed], annotated)
+    readable = [r for r in recordings if r.name not in failed]
+    readable = _as_annotated(readable, annotated, protocol, notes)
     stretches = [
         stretch
         for recording in readable
@@ -132,16 +134,45 @@ def study_of(
     )
 
 
-def _as_annotated(recordings: list[Recording], known: Mapping[str, Annotated]) -> list[Recording]:
-    """Take groups and parts from the annotations. One folder that holds all is no group."""
-    has_folders = len({recording.video.subfolder for recording in recordings}) > 1
-    described = []
-    for recording in recordings:
-        video = recording.video if has_folders else replace(recording.video, subfolder="")
-        if own := known.get(video.name):
-            video = replace(video, group=own.group or video.group, part=own.part or video.part)
-        described.append(replace(recording, video=video))
-    return described
+def _as_annotated(
+    recordings: list[Recording],
+    known: Mapping[str, Annotated],
+    protocol: Protocol,
+    notes: list[str],
+) -> list[Recording]:
+    """Take groups and parts from the annotations, and failing those, groups from the folders."""
+    videos = {
+        video.name: replace(video, group=own.group or video.group, part=own.part or video.part)
+        for video in (recording.video for recording in recordings)
+        if (own := known.get(video.name))
+    }
+    folders = {}
+    if not (protocol.group_by or protocol.ungrouped):
+        folders = _folder_groups([video for video in videos.values() if not video.group])
+    if named := sorted(set(folders.values()) - {""}):
+        notes.append(
+            f"Each folder is a group: {some(named, 6)}. --group-by or --ungrouped overrules."
+        )
+    return [
+        replace(r, video=replace(videos.get(r.name, r.video), subfolder=folders.get(r.name, "")))
+        for r in recordings
+    ]
+
+
+def _folder_groups(videos: Sequence[Video]) -> dict[str, str]:
+    """Return each recording's first folder, below any that holds them all."""
+    paths = {video.name: PurePosixPath(video.subfolder).parts for video in videos}
+    while all(paths.values()) and len({parts[0] for parts in paths.values()}) == 1:
+        paths = {name: parts[1:] for name, parts in paths.items()}
+    homes: dict[str, str] = {}
+    for top, *inner in filter(None, paths.values()):
+        for folder in inner:
+            if homes.setdefault(folder, top) != top:
+                raise UserError(
+                    f"The folders {homes[folder]} and {top} both hold a folder {folder}. Which "
+                    "names the person or animal? Say so with --group-by REGEX, or give --ungrouped."
+                )
+    return {name: parts[0] if parts else "" for name, parts in paths.items()}
 
 
 def _keys(
@@ -161,8 +192,11 @@ def _keys(
     keys = {}
     for video in (recording.video for recording in recordings):
         keys[video.name] = group_keys(video, protocol) | originals.get(file_key(video), set())
-        for past in provenance:
-            if past.group_by and not protocol.group_prefix:
+        folders = [] if protocol.ungrouped else video.name.split("/")[:-1]
+        by_folder = {named_key(folder, protocol.group_prefix) for folder in folders}
+        for past in provenance:  # the groups that a model learned from are known by their names
+            keys[video.name] |= by_folder.intersection(past.train)
+            if not protocol.group_prefix:
                 keys[video.name] |= inherited_key(video, past)
     return keys
 
@@ -193,7 +227,10 @@ def plan_recordings(
         videos = list({s.recording.name: s.recording.video for s in test}.values())
         refuse_seen(number, videos, [study.keys[video.name] for video in videos], provenance)
         if not behaviours_in(learned):
-            raise UserError(f"Split {number} has no bout to train on. Annotate more recordings.")
+            raise UserError(
+                f"All the bouts lie in or beside split {number}'s test part, which leaves none to "
+                "train on. Annotate more, or give --final, which trains on all and gives no score."
+            )
         if untrained := sorted(set(behaviours_in(test)) - set(behaviours_in(learned))):
             study.notes.append(
                 f"Split {number} has no training bout of {some(untrained, 10)}, so it misses all."
@@ -256,10 +293,12 @@ def _folds_by_group(study: Study, folds: int | None) -> dict[int, Sides]:
     count = len(set(groups.values()))
     if folds and folds > count:
         raise UserError(f"--folds is {folds}, but the recordings are only {count} groups.")
-    if not any(key.startswith(NAMED) for name in groups for key in study.keys[name]):
+    sizes = Counter(groups.values())
+    if lone := [name for name, group in groups.items() if sizes[group] == 1]:
         study.notes.append(
-            "No groups are known, so each recording counts as one. If several show one person or "
-            "animal, the score does not cover new ones: give --group-by, or a `group` column."
+            f"{len(lone):,} of {len(groups):,} recordings are each a group of their own. If "
+            "several show one person or animal, the score does not cover new ones: name those with "
+            "--group-by, or a `group` column."
         )
     labels, owners = _bouts_by_group(study.stretches, groups)
     fold = stratified_group_folds(labels, owners, folds or min(DEFAULT_FOLDS, count))

@@ -1,21 +1,27 @@
 import pytest
 
-from tbrnet import LeakError, Protocol
+from tbrnet import LeakError, Protocol, UserError
 from tbrnet.features.dataset.recordings import recordings_of
 from tbrnet.features.dataset.video import Video
+from tbrnet.features.protocol.leaks import TrainingProvenance
 from tbrnet.features.protocol.recording_plan import plan_recordings, study_of
 
 
-def planned(tmp_path, names, columns="", cells=lambda name: "", more="", **options):
+def planned(tmp_path, names, columns="", cells=lambda name: "", more="", provenance=(), **options):
     lines = [
         f"{name},{start},{start + 10},{label}{cells(name)}\n"
         for name in names
         for start, label in zip(range(100, 900, 50), ["walk", "sit"] * 8, strict=True)
     ]
     (tmp_path / "a.csv").write_text(f"video,start,end,label{columns}\n{''.join(lines)}{more}")
-    windows = [Video(name=f"{n}#0-1000", content=n, start=0, end=1000) for n in names]
+    windows = [
+        Video(name=f"{n}#0-1000", label=n.split("/")[0], content=n, start=0, end=1000)
+        for n in [*names, "todo/x.mp4"]
+    ]
     protocol = Protocol(annotations=tmp_path / "a.csv", **options)
-    return plan_recordings(study_of(recordings_of(windows), protocol, ()), protocol, ())
+    return plan_recordings(
+        study_of(recordings_of(windows), protocol, provenance), protocol, provenance
+    )
 
 
 def animals(stretches):
@@ -57,3 +63,27 @@ def test_a_given_split_may_not_part_a_group(tmp_path):
             ",group,split",
             lambda name: f",{name[:2]},{'test' if name == 'm1_b.mp4' else 'train'}",
         )
+
+
+@pytest.mark.parametrize(
+    ("layout", "tested"),
+    [("done/{m}_{d}", 1), ("{m}/{d}", 2), ("2026/{m}/{d}", 2), ("{m}/{m}{d}/v", 2)],
+)
+def test_the_first_folder_that_differs_is_the_group(tmp_path, layout, tested):
+    names = [layout.format(m=m, d=d) + ".mp4" for m in ("m1", "m2") for d in ("mon", "tue")]
+    splits = planned(tmp_path, names)
+    assert [len(split.test) for split in splits] == [tested] * (4 // tested)
+    assert all(stretch.seconds == 1000 for split in splits for stretch in split.test)
+
+
+def test_folders_that_cross_are_a_question(tmp_path):
+    names = [f"{day}/{mouse}/v.mp4" for day in ("mon", "tue") for mouse in ("m1", "m2")]
+    with pytest.raises(UserError, match="--group-by"):
+        planned(tmp_path, names)
+    assert len(planned(tmp_path, names, group_by=r"m\d")) == 2
+
+
+def test_a_learned_group_is_known_by_its_folder_when_it_comes_alone(tmp_path):
+    past = TrainingProvenance(source="encoder", train=["group:m1"])
+    with pytest.raises(LeakError, match="groups that were used"):
+        planned(tmp_path, ["m1/a.mp4", "m1/b.mp4"], provenance=[past])
