@@ -162,7 +162,7 @@ def _damage_in_run(folder: Path) -> list[str]:
         run = Run(folder)
     except UserError as error:
         return [str(error)]
-    readings: list[Callable[[], object]] = [run.thumbnails]
+    readings: list[Callable[[], object]] = [run.thumbnails, run.learned]
     for row, split, seed in run.manifest.trials():
         readings += [
             partial(run.trial, row, split, seed),

@@ -103,14 +103,10 @@ def bundle(
 
 def learned_by(run: Run) -> list[TrainingProvenance]:
     """Return the leak guard's records of what a run or a model, or its encoders, learned from."""
-    path = run.folder / LEARNED
-    if path.exists():
-        try:
-            return [TrainingProvenance(**training) for training in json.loads(path.read_bytes())]
-        except ValueError, TypeError:
-            raise UserError(f"{path} is damaged. Repeat the command that made it.") from None
+    if (recorded := run.learned()) is not None:
+        return recorded
     if (run.folder / MODEL_MANIFEST).exists():
-        raise UserError(f"{path} is missing. Bundle the model again.")
+        raise UserError(f"{run.folder / LEARNED} is missing. Bundle the model again.")
     # A run of format 1 knows only its test videos, so all else in its stores counts as learned.
     splits, learned = run.manifest.splits, []
     untouched = set.intersection(*(set(split.videos) for split in splits))

@@ -46,7 +46,8 @@ def write_overlay(video: Video, ethogram: Ethogram, fps: float, path: Path) -> N
                 shown = np.flatnonzero((starts <= time + 1e-3) & (time + 1e-3 < ends))
                 strip = _strip(" + ".join(ethogram.intervals[i].label for i in shown), size[0])
                 picture = ImageOps.pad(Image.fromarray(read.image), size)
-                frame = av.VideoFrame.from_ndarray(np.vstack([strip, picture]), "rgb24")
+                pixels = np.vstack([np.asarray(part, np.uint8) for part in (strip, picture)])
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
                 frame.pts, frame.time_base = round(time / TICK), TICK
                 container.mux(stream.encode(frame))
         container.mux(stream.encode())

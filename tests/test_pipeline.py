@@ -14,7 +14,13 @@ QUICK = ("--preset", "tiny", "--segments", 2, "--seeds", 1, "--folds", 2)
 
 def test_run_learns_motion_and_leaves_its_files(shared_out):
     rows = tbrnet.read_csv(shared_out / "run/results.csv")
-    assert [row["decoder"] for row in rows] == ["selected", DEFAULT, f"{DEFAULT}+probe", "linear"]
+    assert [row["decoder"] for row in rows] == [
+        "selected",
+        DEFAULT,
+        f"{DEFAULT}+probe",
+        "temporal",
+        "linear",
+    ]
     assert {row["encoder"] for row in rows} == {"tiny"}
     assert all(float(row["top1"]) > 80 for row in rows)
     assert sum(int(rows[0][f"n_{part}"]) for part in ("train", "val", "test")) == 18

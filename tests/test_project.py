@@ -1,3 +1,4 @@
+import annotationlib
 import ast
 import doctest
 import graphlib
@@ -58,6 +59,10 @@ SOURCES += [file for package in PACKAGES for file in sorted((ROOT / package).rgl
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def signature_of(call):
+    return inspect.signature(call, annotation_format=annotationlib.Format.STRING)
+
+
 def module_of(file):
     return ".".join(file.relative_to(ROOT).with_suffix("").parts)
 
@@ -105,13 +110,15 @@ def test_every_folder_of_code_is_installed():
 def test_a_public_call_documents_every_argument_and_has_a_true_example(name):
     call = getattr(tbrnet, name)
     arguments, _, rest = inspect.getdoc(call).partition("\nReturns:\n")
-    assert re.findall(r"(?m)^    (\w+): ", arguments) == list(inspect.signature(call).parameters)
+    assert re.findall(r"(?m)^    (\w+): ", arguments) == list(signature_of(call).parameters)
     code = "".join(example.source for example in doctest.DocTestParser().get_examples(rest))
     assert f"tbrnet.{name}(" in code
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("tbrnet."):
-            signature = inspect.signature(getattr(tbrnet, node.func.attr))
-            signature.bind(*node.args, **{word.arg: word.value for word in node.keywords})
+            signature = signature_of(getattr(tbrnet, node.func.attr))
+            named = {word.arg: word.value for word in node.keywords}
+            bind = signature.bind_partial if named.pop(None, None) else signature.bind
+            bind(*node.args, **named)
 
 
 def test_help_shows_the_main_options_first(cli):

@@ -5,7 +5,7 @@ own. Where no annotations overlap there is a single track.
 """
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tbrnet.features.dataset.events import BACKGROUND
+from tbrnet.features.dataset.events import BACKGROUND, Bout
 from tbrnet.features.protocol.recording_plan import Stretch
 from tbrnet.features.runs.ethograms import Interval
 
@@ -33,15 +33,17 @@ class Tracks:
     @classmethod
     def of(cls, behaviours: list[str], stretches: Sequence[Stretch]) -> Self:
         seconds = dict.fromkeys(behaviours, 0.0)
-        shared: dict[frozenset[str], float] = Counter()
+        shared: dict[frozenset[str], float] = defaultdict(float)
         for stretch in stretches:
             bouts = sorted(stretch.bouts, key=lambda bout: bout.start)
-            for index, bout in enumerate(bouts):
+            running: list[Bout] = []
+            for bout in bouts:
                 seconds[bout.label] += bout.end - bout.start
-                later = (bouts[other] for other in range(index + 1, len(bouts)))
-                for other in itertools.takewhile(lambda x, end=bout.end: x.start < end, later):
+                running = [other for other in running if other.end > bout.start]
+                for other in running:
                     pair = frozenset((bout.label, other.label))
-                    shared[pair] += min(bout.end, other.end) - other.start
+                    shared[pair] += min(bout.end, other.end) - bout.start
+                running.append(bout)
         placed: dict[str, int] = {}
         for name in sorted(behaviours, key=lambda name: -seconds[name]):
             limit = SLIP * seconds[name]

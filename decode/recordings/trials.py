@@ -68,7 +68,7 @@ class SplitTrainer:
         logits, first = blended(0, is_validating=True)
         val = self._pairs(members[0], self.split.val)
         finish, agreement = choose_finish(logits, val, first.amounts, self.tracks)
-        chosen = asdict(finish) | {"merit": agreement and merit(agreement)}
+        chosen = asdict(finish) | {"merit": merit(agreement) if agreement else None}
         for seed in seeds:
             logits, first = blended(seed, is_validating=False)
             intervals = []
@@ -80,7 +80,7 @@ class SplitTrainer:
                 intervals.append([list(astuple(interval)) for interval in found])
             trial = Trial(
                 scores=np.zeros((0, len(self.tracks.behaviours)), np.float32),
-                val_top1=agreement and agreement.time_right,
+                val_top1=agreement.time_right if agreement else None,
                 val_loss=None,
                 chosen=chosen,
                 intervals=intervals,
@@ -92,7 +92,7 @@ class SplitTrainer:
 
     def train(self, rows: Sequence[Row]) -> None:
         """Train the networks that `rows` need: each once to validate, and once for each seed."""
-        jobs = {}
+        jobs: dict[tuple[str, bool], Job] = {}
         for member in (member for row in rows for member in members_of(row)):
             self._project(member)
             own = [Job(member, seed, False) for seed in range(self.writer.manifest.seeds)]

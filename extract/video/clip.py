@@ -105,6 +105,7 @@ def clip_of(
     while True:  # a second time if decoding shows the header's count or times wrong
         choice = choose_frames(sampling, source.times, video.start, video.end)
         signed = choose_frames(SIGNED, source.times, video.start, video.end).frames
+        opening = choice.first_pair()
         if segments is not None:
             choice = choice.only(segments)
         seen = set(choice.frames.ravel().tolist()) | set(choice.pairs.ravel().tolist())
@@ -117,7 +118,7 @@ def clip_of(
     for number, box in boxes.items():
         if number in seen:
             images[number] = framed(images[number], box, *_square(sampling.size, sampling))
-    flow, pending = _flow(source, frames, images, boxes, choice, sampling, alive)
+    flow, pending = _flow(source, frames, images, boxes, choice, opening, sampling, alive)
     shape = _largest(image.shape for image in images.values())
     rgb = np.array([[_padded(images[number], shape) for number in own] for own in choice.frames])
     glances = np.array([[frames[n].glance for n in own] for own in signed], np.float32).mean(axis=1)
@@ -190,6 +191,7 @@ def _flow(
     images: dict[int, Image],
     boxes: dict[int, Box],
     choice: ChosenFrames,
+    opening: list[int],
     sampling: Sampling,
     alive: Callable[[], None],
 ) -> tuple[NDArray[np.int8], NDArray[np.float64] | None]:
@@ -210,6 +212,10 @@ def _flow(
         return np.asarray(cv2.resize(image, size(number), interpolation=cv2.INTER_AREA))
 
     estimate = estimator(sampling.flow) if sampling.flow in DIS_PRESETS else None
+    if estimate and (own := choice.first_pair()) not in (opening, []):
+        # On small pictures DIS's first call changes its settings. That call is the whole clip's
+        # `opening` pair, so a reading of only some segments has to make up for it.
+        estimate(grey(own[0]), grey(own[0]))
 
     def field(first: int, second: int, scale: float) -> NDArray[np.int8]:
         if estimate:

@@ -21,6 +21,10 @@ class ChosenFrames:
     pairs: NDArray[np.intp]  # (segment, flow, 2): the two frames of each flow field
     bounds: NDArray[np.float64]  # (segment, 2): seconds
 
+    def first_pair(self) -> list[int]:
+        """Return the earliest two frames between which there is flow, if any."""
+        return min((p for p in self.pairs.reshape(-1, 2).tolist() if p[0] != p[1]), default=[])
+
     def only(self, segments: Sequence[int]) -> ChosenFrames:
         return ChosenFrames(**{name: array[list(segments)] for name, array in vars(self).items()})
 

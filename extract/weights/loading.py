@@ -46,7 +46,7 @@ def refuse_ambiguous(choice: object) -> None:
 
 def sampling_for(network: Encoder, reading: Reading) -> Sampling:
     """Apply the user's settings. A flow that the encoder does not read is not computed."""
-    sampling = replace(network.sampling, **reading.given() | {"stride": reading.stride})
+    sampling = replace(replace(network.sampling, stride=None), **reading.given())
     return sampling if network.sampling.flow else replace(sampling, flow=None)
 
 

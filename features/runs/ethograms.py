@@ -32,7 +32,8 @@ class Ethogram:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        return cls(**content | {"intervals": [Interval(**own) for own in content["intervals"]]})
+        intervals = [Interval(**own) for own in content["intervals"]]
+        return cls(content["video"], content["start"], content["end"], intervals)
 
     def bouts(self) -> dict[str, NDArray[np.float64]]:
         """Return (bout, 2) starts and ends, in order, by behaviour."""
@@ -71,11 +72,8 @@ class Agreement:
 
     def _add(self, truth: Ethogram, guess: Ethogram) -> None:
         annotated, predicted, none = truth.bouts(), guess.bouts(), np.empty((0, 2))
-        times = [
-            [truth.start, truth.end],
-            *map(np.ravel, [*annotated.values(), *predicted.values()]),
-        ]
-        edges = np.unique(np.concatenate(times).clip(truth.start, truth.end))
+        spans = [np.array([[truth.start, truth.end]]), *annotated.values(), *predicted.values()]
+        edges = np.unique(np.concatenate(spans).clip(truth.start, truth.end))
         middles, lengths = (edges[:-1] + edges[1:]) / 2, np.diff(edges)
         is_right = np.ones(len(middles), bool)
         for label in annotated.keys() | predicted.keys():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tbrnet.features.protocol.groups import FILE
+from tbrnet.features.protocol.leaks import TrainingProvenance
 from tbrnet.features.protocol.plan import Plan, Split
 from tbrnet.features.runs.ethograms import Ethogram, Interval
 from tbrnet.features.runtime.csv_files import read_frame
@@ -377,6 +378,16 @@ class Run:
         ]
         means = np.asarray(pairs, np.float64).mean(axis=0) if pairs else None
         return None if means is None else (float(means[0]), float(means[1]))
+
+    def learned(self) -> list[TrainingProvenance] | None:
+        """Return what its decoders and encoders learned from. Format 1 does not say."""
+        path = self.folder / LEARNED
+        if not path.exists():
+            return None
+        try:
+            return [TrainingProvenance(**training) for training in json.loads(path.read_bytes())]
+        except ValueError, TypeError:
+            raise UserError(f"{path} is damaged. Repeat the command that made it.") from None
 
     def thumbnails(self) -> dict[str, str]:
         """Return JPEGs in base 64, by video: some examples, and the most confident mistakes."""

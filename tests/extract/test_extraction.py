@@ -77,7 +77,7 @@ def test_views_and_layers_leave_the_feature_as_it_is(shared_videos, shared_out, 
     run = tbrnet.ablate(
         tmp_path / "s", tmp_path / "run", sweep=sweep, protocol=tbrnet.Protocol(split=1)
     )
-    assert [row.settings.get("views") for row in run.manifest.rows] == [2, 2, 0, 0, None, None]
+    assert [row.settings.get("views") for row in run.manifest.rows] == [2, 2, 0, 0, *[None] * 4]
 
 
 class Drift(tbrnet.Encoder):

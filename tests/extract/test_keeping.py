@@ -153,7 +153,7 @@ def test_format_1_without_its_records_still_exports_but_gives_no_score(own, tmp_
 
 
 def test_an_encoders_folder_is_verified_as_a_run_too(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[2] / "formats/1/encoder", tmp_path / "e")
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats/1/encoder", tmp_path / "e")
     assert tbrnet.inspect(folder)["format"] == 1
     cell = next(folder.glob("cells/*"))
     cell.write_bytes(cell.read_bytes()[:20])

@@ -23,7 +23,7 @@ def model(shared_out, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def new_videos(tmp_path_factory):
-    return write_videos(tmp_path_factory.mktemp("new"), 2, ("left", "up", "still"), seed=9, **SIZE)
+    return write_videos(tmp_path_factory.mktemp("new"), 2, ("left", "up", "bounce"), seed=9, **SIZE)
 
 
 def test_a_bundle_says_what_its_run_says(model, shared_out, new_videos):
@@ -96,9 +96,9 @@ def test_evaluate_scores_new_videos_and_names_the_classes_that_lack(
     cli, model, new_videos, tmp_path
 ):
     said = cli("evaluate", model, new_videos, tmp_path / "e").stdout
-    assert "lacks the classes still" in said and "lack the model's classes right" in said
+    assert "lacks the classes bounce" in said and "lack the model's classes right" in said
     (row,) = tbrnet.read_csv(tmp_path / "e/results.csv")
-    answers = [a for a in tbrnet.predict(model, new_videos) if not a.video.startswith("still")]
+    answers = [a for a in tbrnet.predict(model, new_videos) if not a.video.startswith("bounce")]
     right = np.mean([answer.video.startswith(answer.label) for answer in answers])
     assert (row["decoder"], row["n_test"], float(row["top1"])) == ("model", "4", 100 * right)
     assert "F1" in (tmp_path / "e/report.html").read_text()

@@ -18,7 +18,7 @@ def test_predict_agrees_with_the_run_without_its_store(cli, shared_out, shared_v
         rows = [r for r in tbrnet.read_csv(run / "predictions.csv") if r["decoder"] == decoder]
         paths = [shared_videos / row["video"] for row in rows]
         answers = json.loads(cli("predict", run, *paths, "--json", *words).stdout)
-        assert [set(answer) for answer in answers] == [{"video", "label", "scores"}] * len(rows)
+        assert {tuple(answer) for answer in answers} == {("video", "label", "scores", "unfamiliar")}
         for row, answer in zip(rows, answers, strict=True):
             assert answer["label"] == row["predicted"]
             assert answer["scores"][row["predicted"]] == pytest.approx(

@@ -38,7 +38,7 @@ def test_the_page_in_a_browser(run, shared_out, tmp_path):
         assert [url for url in requests if not url.startswith("data:")] == [page_file.as_uri()]
         assert not complaints and page.locator("script").count() == 0
         assert all(name in page.inner_text("body") for name in NAMES)
-        assert page.locator("#scores tr").count() == 9
+        assert page.locator("#scores tr").count() == 11
         assert page.locator("#examples img").count() == 3
         for width in (1400, 360):
             page.set_viewport_size({"width": width, "height": 800})
@@ -64,7 +64,7 @@ def test_the_table_agrees_with_the_results(run):
 def test_the_papers_figures_need_the_full_data_set(run, tmp_path):
     full = tbrnet.Run(run.folder, replace(run.manifest, data_set="HMDB51"))
     figures = [line.paper for line in tbrnet.summarise([run, full], tmp_path).lines]
-    assert figures == [None] * 5 + [72.8, None, None]
+    assert figures == [None] * 6 + [72.8, None, None, None]
 
 
 def test_a_rare_class_that_is_always_missed_halves_mean_class(tmp_path):

@@ -21,8 +21,8 @@ COLOURS = np.array(
 PQ, HLG, UNTAGGED = 16, 18, 2
 
 
-def read(path, sampling=STILLS, segment=None, **cut):
-    return read_clip(Video(name="x", path=str(path), **cut), sampling, segment)
+def read(path, sampling=STILLS, segments=None, **cut):
+    return read_clip(Video(name="x", path=str(path), **cut), sampling, segments)
 
 
 def write_frames(path, frames, **tags):
@@ -138,7 +138,7 @@ def test_deep_pictures_have_one_scale_for_the_clip(tmp_path, name, gain, offset)
     means = [x.rgb.mean(axis=(1, 2, 3, 4)) for x in (clip, twin)]
     assert means[0] == pytest.approx(means[1], abs=1.5)
     assert clip.is_reinterpreted == (gain != 257 or name == "stack.tif")
-    assert np.array_equal(read(path, segment=0).rgb[0], clip.rgb[0])
+    assert np.array_equal(read(path, segments=[0]).rgb[0], clip.rgb[0])
     cut = read(path, replace(STILLS, segments=1, size=56), start=0.04, end=0.08)
     assert np.array_equal(cut.rgb[0], clip.rgb[0])
 

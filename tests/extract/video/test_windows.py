@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from synthetic import moving_square, write_video
 
-from tbrnet.extract.video.clip import clip_of
+from tbrnet.extract.video.clip import clip_of, read_clip
 from tbrnet.extract.video.file import VideoFile
 from tbrnet.extract.video.windows import windows_of
 from tbrnet.features.dataset.video import Video
@@ -29,3 +29,14 @@ def test_windows_are_decoded_in_one_pass_and_as_if_each_were_alone(name, tmp_pat
 def test_a_short_remainder_joins_the_last_window(end, edges):
     windows = windows_of(Video(name="a"), (0, end), SAMPLING)
     assert [windows[0].start, *(window.end for window in windows)] == edges
+
+
+@pytest.mark.parametrize("size", [32, 112])
+def test_some_segments_are_read_as_in_the_whole_clip(size, tmp_path):
+    video = Video(name="a", path=str(write_video(tmp_path / "a.mp4", moving_square("up", 0))))
+    sampling = Sampling(segments=3, frames=2, size=size)
+    whole = read_clip(video, sampling)
+    for segments in ([0], [1, 2]):
+        np.testing.assert_array_equal(
+            read_clip(video, sampling, segments).flow, whole.flow[segments]
+        )
