@@ -20,7 +20,6 @@ from tbrnet.features.protocol.recording_plan import Stretch
 from tbrnet.features.runs.run import Arrays
 
 SAMPLE_VALUES = 30_000_000
-WHITENING = 0.5  # 0 leaves the components their sizes, and 1 makes them all alike
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class SegmentProjection:
     is_rooted: Tensor
     centre: Tensor
     matrix: Tensor  # (feature, column)
+    layers: Tensor  # (column,): the number of the layer that it comes from
 
     @classmethod
     def fit(cls, sample: Tensor, widths: list[int], columns: int) -> Self:
@@ -42,10 +42,9 @@ class SegmentProjection:
         blocks = []
         for layer in ((x - centre) * scale).split(widths, dim=1):
             components = principal_components(layer, math.ceil(columns / len(widths)))
-            sizes = (layer @ components).square().mean(dim=0).sqrt().clamp(min=1e-6)
-            factors = sizes.clamp(min=1e-3 * float(sizes.max())) ** -WHITENING
-            blocks.append(components * factors / (sizes * factors).square().mean().sqrt())
-        return cls(is_rooted, centre, torch.block_diag(*blocks) * scale[:, None])
+            blocks.append(components / (layer @ components).square().mean().sqrt().clamp(min=1e-6))
+        layers = torch.cat([torch.full(own.shape[1:], number) for number, own in enumerate(blocks)])
+        return cls(is_rooted, centre, torch.block_diag(*blocks) * scale[:, None], layers)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:

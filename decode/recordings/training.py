@@ -20,7 +20,10 @@ from tbrnet.features.runtime.schedule import cosine_factor
 BALANCE = 0.5  # a class weighs one over its time, to this power
 STEPS_AN_EPOCH = (4, 40)  # so a short set is seen often enough, and a long one costs no more
 WARP = 1.4  # a window is played up to this much faster or slower
-OFFSET = 0.3  # the noise that all segments of a window share, as another scene would
+# Another recording has another scene, light and subject. These keep a network from relying on them.
+OFFSET = 0.3  # the noise that all segments of a window share
+MOST_SWAPPED = 0.7  # of a window's mean, for another window's
+HIDES_FIRST, HIDES_OTHER = 0.4, 0.13  # the chances that a layer is blank; the first is appearance
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,32 @@ class Examples:
     features: Tensor  # (segment, column)
     targets: Tensor  # (segment, output)
     bounds: Tensor  # (segment, 2): the first and the last segment of its stretch
+    layers: Tensor  # (column,)
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[Segments, Stretch]], tracks: Tracks) -> Self:
+    def of(cls, pairs: Sequence[tuple[Segments, Stretch]], tracks: Tracks, layers: Tensor) -> Self:
         lengths = torch.tensor([len(segments.features) for segments, _ in pairs])
         ends = lengths.cumsum(dim=0)
         return cls(
             torch.cat([segments.features for segments, _ in pairs]),
             torch.cat([segments.targets(stretch, tracks) for segments, stretch in pairs]),
             torch.stack([ends - lengths, ends - 1], dim=1).repeat_interleave(lengths, dim=0),
+            layers,
         )
 
     def draw(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Return windows of features and targets. Beyond a stretch's ends the targets are 0."""
+        """Return augmented windows of features, and their targets."""
+        (x, targets), (others, _) = self._windows(count, random), self._windows(count, random)
+        shares = MOST_SWAPPED * torch.rand(count, 1, 1, generator=random)
+        x += shares * (others - x).mean(dim=1, keepdim=True)
+        if rest := int(self.layers.max()):
+            chances = [HIDES_FIRST, *[HIDES_OTHER / rest] * rest, 1 - HIDES_FIRST - HIDES_OTHER]
+            hidden = torch.multinomial(torch.tensor(chances), count, True, generator=random)
+            x *= self.layers != hidden[:, None, None]
+        return x, targets
+
+    def _windows(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Beyond a stretch's ends the targets are 0."""
         middles = torch.randint(len(self.features), (count, 1), generator=random)
         speeds = WARP ** (2 * torch.rand(count, 1, generator=random) - 1)
         places = middles + (speeds * (torch.arange(WINDOW) - WINDOW / 2)).round().long()

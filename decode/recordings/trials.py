@@ -54,6 +54,7 @@ class SplitTrainer:
         self.split, self.described = split, described
         self.tracks = Tracks.of(writer.manifest.classes, split.learned)
         self.projected: dict[str, dict[str, Segments]] = {}  # by projection, then recording
+        self.layers: dict[str, Tensor] = {}  # each column's, by projection
         self.trained: dict[tuple[str, bool], Trained] = {}  # by the job's key
 
     def trials(self, row: Row) -> Iterator[tuple[str, Trial, Arrays]]:
@@ -103,7 +104,8 @@ class SplitTrainer:
     def _train(self, job: Job) -> Trained:
         settings, split = DecoderSpec.of(job.row).training.for_recordings(), self.split
         learned = split.learned if settings.retrain and not job.is_validating else split.train
-        examples = Examples.of(self._pairs(job.row, learned), self.tracks)
+        layers = self.layers[segments_key(job.row, self.described)]
+        examples = Examples.of(self._pairs(job.row, learned), self.tracks, layers)
         network = fit(settings, job.seed, examples, self.tracks, self.device)
         scored = self._pairs(job.row, split.val if job.is_validating else split.test)
         logits = [logits_over_time(network, segments.features) for segments, _ in scored]
@@ -123,6 +125,7 @@ class SplitTrainer:
             fitted = SegmentProjection.fit(sample, spec.selection.widths, width)
             self.writer.put(key, None, fitted.to_arrays())
         projection = SegmentProjection.from_arrays(self.writer.written().weights(key))
+        self.layers[key] = projection.layers
         used = {s.recording.name: s.recording for s in (*self.split.learned, *self.split.test)}
         self.projected[key] = {
             name: self.stored.segments(recording, spec.selection, projection)
