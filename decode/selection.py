@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
+from scipy.special import stdtrit
 
 from tbrnet.features.protocol.folds import Indices
 from tbrnet.features.runs.run import BASELINES, TEMPORAL, Row, Run, RunSplit
 
-STANDARD_ERRORS = 2.0  # by which a challenger's loss must be lower
+CONFIDENCE = 0.99  # by Student's t, that the best of several challengers has the lower loss
 FEWEST_GROUPS = 5  # to tell the error by groups, and not by videos
 PRIOR_DEVIATION = 0.3  # of a sharpness's logarithm, which few videos therefore leave near 0
 
@@ -69,4 +70,5 @@ def _is_clear(gains: NDArray[np.float64], groups: Indices) -> bool:
         gains = np.bincount(numbers, gains)
     if len(gains) < 2:
         return False
-    return bool(gains.mean() > STANDARD_ERRORS * gains.std(ddof=1) / len(gains) ** 0.5)
+    standard_error = gains.std(ddof=1) / len(gains) ** 0.5
+    return bool(gains.mean() > stdtrit(len(gains) - 1, CONFIDENCE) * standard_error)
