@@ -11,13 +11,21 @@ import torch
 from torch import Tensor
 
 from tbrnet.decode.data.inputs import Inputs, Selection
-from tbrnet.decode.data.projection import SAMPLE_VALUES, SAMPLE_VIDEOS, Projection, fit_projection
+from tbrnet.decode.data.projection import (
+    SAMPLE_VALUES,
+    SAMPLE_VIDEOS,
+    AnyProjection,
+    CentredProjection,
+    Projection,
+    fit_projection,
+)
 from tbrnet.decode.data.table import Table
 from tbrnet.decode.data.terms import TERMS, Terms
 from tbrnet.decode.models import probe
 from tbrnet.decode.models.familiarity import Familiarity
 from tbrnet.decode.models.probe import Probe, quality
 from tbrnet.decode.models.temporal import Temporal, Tuning, fit_temporal
+from tbrnet.decode.settings import SMALL_SET
 from tbrnet.features.protocol.folds import Indices
 from tbrnet.features.protocol.labels import can_mirror
 from tbrnet.features.protocol.plan import Plan, Split
@@ -39,7 +47,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class ProjectedSplit:
-    projection: Projection
+    projection: AnyProjection
     train: Examples
     held_out: Examples  # the validation videos, unless they are trained on
     test: Tensor  # (video, segment, width)
@@ -195,25 +203,33 @@ class Preparation:
         *,
         with_val: bool,
         with_test: bool,
-        given: Projection | None = None,
+        given: AnyProjection | None = None,
     ) -> ProjectedSplit:
         """`with_val` moves the validation videos into the training part."""
         train, val = self.split.train, self.split.val
         if with_val:
             train, val = np.concatenate([train, val]), val[:0]
-        fitted = given or Projection(torch.zeros(0), None)
+        fitted: AnyProjection = given or Projection(torch.zeros(0), None)
         if width and given is None:
-            guide, balance = self.balanced
-            guide = self._with_val(guide, balance) if with_val else guide
-            fitted = fit_projection(
-                self._sample(train), guide.centre, guide.weights, self.widths, balance, width
-            )
+            fitted = self._projection(width, with_val)
         return ProjectedSplit(
             fitted,
             Examples(self._project(fitted, train, views), self._labels(train)),
             Examples(self._project(fitted, val), self._labels(val)),
             self._project(fitted, self.split.test[: None if with_test else 0])[:, 0],
         )
+
+    def _projection(self, width: int, with_val: bool) -> AnyProjection:
+        videos, (guide, balance) = self._trained_on(with_val), self.balanced
+        guide = self._with_val(guide, balance) if with_val else guide
+        if len(self.split.train) > SMALL_SET:
+            sample = self._sample(videos)
+            return fit_projection(sample, guide.centre, guide.weights, self.widths, balance, width)
+        most = max(2, SAMPLE_VALUES // (self.selection.segments * sum(self.widths)))
+        sampled = np.sort(np.random.default_rng(0).permutation(videos)[:most])
+        x = torch.cat(list(self._blocks(sampled, "components")))
+        mix = self.temporal(with_val)[1].mix.view(-1, len(TERMS))
+        return CentredProjection.fit(x, (guide.centre, guide.weights), self.widths, mix, width)
 
     def _sample(self, videos: Indices) -> Tensor:
         """Return a few segments each of many videos."""
@@ -228,8 +244,8 @@ class Preparation:
             done += len(x)
         return sample.flatten(0, 1)
 
-    def _project(self, fitted: Projection, videos: Indices, views: Sequence[int] = ()) -> Tensor:
-        width = sum(self.widths) if fitted.matrix is None else fitted.matrix.shape[1]
+    def _project(self, fitted: AnyProjection, videos: Indices, views: Sequence[int] = ()) -> Tensor:
+        width = fitted(torch.zeros(1, 1, sum(self.widths))).shape[2]
         out = torch.empty(len(videos), 1 + len(views), self.selection.segments, width)
         targets = [(out[:, 0], list[int]())]
         if views:

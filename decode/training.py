@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from tbrnet.decode.data.projection import CentredProjection
 from tbrnet.decode.models.catalog import Factory, build
 from tbrnet.decode.models.lstm import Decoder
 from tbrnet.decode.models.probe import quality
+from tbrnet.decode.models.tutor import Tutor
 from tbrnet.decode.preparation import ProjectedSplit
 from tbrnet.decode.settings import SMALL_SET, DecoderTraining
 from tbrnet.features.runs.run import Arrays, Trial
@@ -77,6 +79,9 @@ def fit(job: Job, data: ProjectedSplit) -> tuple[nn.Module, History]:
         else torch.optim.AdamW(network.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
     )
     random, history, best = torch.Generator().manual_seed(job.seed), History(), None
+    tutor = None
+    if isinstance(data.projection, CentredProjection) and not is_paper:
+        tutor = Tutor.fit(train.features[:, 0], train.labels, job.classes)
     batches = math.ceil(count / settings.batch_size)
     epochs, schedule = range(settings.epochs), paper_factor if is_paper else cosine_factor
     for epoch in progress(epochs, settings.decoder, is_shown=count > SMALL_SET):
@@ -86,10 +91,11 @@ def fit(job: Job, data: ProjectedSplit) -> tuple[nn.Module, History]:
         for step, videos in enumerate(order, start=epoch * batches):
             optimiser.param_groups[0]["lr"] = rate * schedule(step, settings.epochs * batches)
             x = _draw(train.features, videos, 0.0 if is_paper else JITTER, random)
+            x, targets = tutor.mixed(x, videos, random) if tutor else (x, train.labels[videos])
             loss = nn.functional.cross_entropy(
                 _checked(network(x.to(job.device)), len(x), job.classes),
-                train.labels[videos].to(job.device),
-                label_smoothing=0.0 if is_paper else LABEL_SMOOTHING,
+                targets.to(job.device),
+                label_smoothing=0.0 if is_paper or tutor else LABEL_SMOOTHING,
             )
             optimiser.zero_grad()
             loss.backward()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tbrnet.decode.data.inputs import Inputs, Selection
-from tbrnet.decode.data.projection import Projection
+from tbrnet.decode.data.projection import stored_projection
 from tbrnet.decode.models.catalog import Factory
 from tbrnet.decode.models.probe import blended_trial
 from tbrnet.decode.preparation import Preparation, ProjectedSplit
@@ -85,7 +85,7 @@ class TrialRunner:
         shape = settings.width or 0, views
         stored = None
         if self.writer.has(shared):  # other trials rest on it, and a new fit may differ in sign
-            stored = Projection.from_arrays(self.writer.written().weights(shared))
+            stored = stored_projection(self.writer.written().weights(shared))
         last = preparation.projected(*shape, with_val=again, with_test=True, given=stored)
         first, second = last, None
         if again:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tbrnet.decode.data.inputs import Selection
-from tbrnet.decode.data.projection import Projection
+from tbrnet.decode.data.projection import stored_projection
 from tbrnet.decode.models.catalog import Factory, build, decoder_names
 from tbrnet.decode.models.familiarity import Familiarity
 from tbrnet.decode.models.probe import Probe, blended_logits
@@ -107,9 +107,9 @@ def _load(
         temporal = Temporal.from_arrays(run.weights(row.key(split, 0)))
         return lambda x: (sharpness * temporal(x)).softmax(dim=1)
     shared = run.weights(projection_key(row, split))
-    projection = Projection.from_arrays(shared)
+    projection = stored_projection(shared)
     spec = DecoderSpec.of(row)
-    width = projection(torch.zeros(1, sum(spec.selection.widths))).shape[1]
+    width = projection(torch.zeros(1, 1, sum(spec.selection.widths))).shape[2]
 
     def projected_probe(x: Tensor) -> Tensor:
         """Format 1 blends with this: weights on the projected mean, and a last row of biases."""

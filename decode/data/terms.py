@@ -24,6 +24,12 @@ def cosine_waves(segments: int) -> Tensor:
     return angles.cos() * math.sqrt(2 / segments)
 
 
+def rectified_columns(x: Tensor, widths: list[int]) -> Tensor:
+    """Mark the columns of those layers that are never negative."""
+    are_rectified = torch.stack([layer.min() >= 0 for layer in x.split(widths, dim=-1)])
+    return are_rectified.repeat_interleave(torch.tensor(widths))
+
+
 def rooted(x: Tensor, is_rooted: Tensor) -> Tensor:
     """Take the square roots of rectified features, so that no loud unit decides."""
     if not is_rooted.any():
@@ -65,8 +71,7 @@ class Terms:
         """Fit on batches of training videos, and return their blocks too."""
         batches = iter(sample)
         first = next(batches)
-        are_rectified = torch.stack([layer.min() >= 0 for layer in first.split(widths, dim=2)])
-        is_rooted = are_rectified.repeat_interleave(torch.tensor(widths))
+        is_rooted = rectified_columns(first, widths)
         x = torch.cat([summaries(rooted(b, is_rooted)) for b in itertools.chain([first], batches)])
         centre = x.mean(dim=0)
         deviation = (x[:, 0].var(dim=0, correction=0) + x[:, 1].square().mean(dim=0)).sqrt()

@@ -13,7 +13,7 @@ from torch import Tensor
 from tbrnet.decode.data.inputs import Inputs, Selection
 from tbrnet.decode.data.projection import principal_components
 from tbrnet.decode.data.table import floored
-from tbrnet.decode.data.terms import rooted
+from tbrnet.decode.data.terms import rectified_columns, rooted
 from tbrnet.decode.recordings.tracks import Tracks
 from tbrnet.features.dataset.recordings import Recording
 from tbrnet.features.protocol.recording_plan import Stretch
@@ -34,8 +34,7 @@ class SegmentProjection:
     @classmethod
     def fit(cls, sample: Tensor, widths: list[int], columns: int) -> Self:
         """`sample` is (segment, feature). Each layer gets its share of the columns."""
-        are_rectified = torch.stack([layer.min() >= 0 for layer in sample.split(widths, dim=1)])
-        is_rooted = are_rectified.repeat_interleave(torch.tensor(widths))
+        is_rooted = rectified_columns(sample, widths)
         x = rooted(sample, is_rooted)
         centre = x.mean(dim=0)
         scale = 1 / floored(x.std(dim=0, correction=0), centre, widths, share=1.0)
