@@ -22,7 +22,7 @@ from tbrnet.decode.data.projection import (
 from tbrnet.decode.data.table import Table
 from tbrnet.decode.data.terms import TERMS, Terms
 from tbrnet.decode.models import probe
-from tbrnet.decode.models.familiarity import Familiarity
+from tbrnet.decode.models.familiarity import Familiarity, weakest_match
 from tbrnet.decode.models.probe import Probe, quality
 from tbrnet.decode.models.temporal import Temporal, Tuning, fit_temporal
 from tbrnet.decode.settings import SMALL_SET
@@ -175,18 +175,21 @@ class Preparation:
         count = len(self._trained_on(with_val))
         sampled = self._sampled(count)
         names = [f"{part.name} {term}" for _, part in self.selection.parts for term in TERMS]
+        is_calibrated = tuning.loss is not None and len(sampled) == count
+        unseen = tuning.logits if is_calibrated and tuning.logits is not None else validated
         chosen = {
             "mix": list(zip(names, tuning.mix.tolist(), strict=True)),
             "penalty": tuning.penalty,
             "loss": tuning.loss,
-            "is_calibrated": tuning.loss is not None and len(sampled) == count,
+            "is_calibrated": is_calibrated,
+            "weakest_match": weakest_match(unseen),
         }
         trial = Trial(
             scores=logits(fitted, self.split.test).softmax(dim=1).numpy(),
             val_scores=validated.softmax(dim=1).numpy(),
             val_top1=top1,
             val_loss=loss,
-            left_out_scores=None if tuning.scores is None else tuning.scores.numpy(),
+            left_out_scores=None if tuning.logits is None else tuning.logits.softmax(dim=1).numpy(),
             left_out_videos=sampled,
             chosen=chosen,
         )

@@ -7,7 +7,7 @@ from tbrnet.decode.data.inputs import Inputs, Selection
 from tbrnet.decode.models.catalog import Factory
 from tbrnet.decode.settings import FOR_RECORDINGS, DecoderTraining
 from tbrnet.features.protocol.plan import Split
-from tbrnet.features.runs.run import BASELINES, BLEND, PROBE_SETTINGS, Row, RunSplit
+from tbrnet.features.runs.run import BASELINES, BLEND, PROBE_SETTINGS, TEMPORAL, Row, RunSplit
 from tbrnet.features.runtime.definitions import code_digest
 from tbrnet.features.runtime.files import digest
 from tbrnet.features.runtime.progress import log
@@ -46,6 +46,12 @@ def familiarity_key(row: Row, split: RunSplit) -> str:
     return digest([split.key, "familiarity", row.settings["selection"]])
 
 
+def temporal_beside(row: Row) -> Row:
+    """Return the temporal decoder that reads the same features as `row`."""
+    settings = {name: row.settings[name] for name in PROBE_SETTINGS}
+    return Row(name=TEMPORAL, decoder=TEMPORAL, settings=settings)
+
+
 def segments_key(row: Row, split: RunSplit) -> str:
     """Name the projection of a recording's segments. The probe has the default width."""
     width = row.settings.get("width", FOR_RECORDINGS["width"])
@@ -54,7 +60,7 @@ def segments_key(row: Row, split: RunSplit) -> str:
 
 def keys_of(row: Row, split: RunSplit, seeds: int) -> set[str]:
     """Name the files that a row may need to predict."""
-    keys = {familiarity_key(row, split)}
+    keys = {familiarity_key(row, split), temporal_beside(row).key(split, 0)}
     parts = [row, *row.halves()] if row.is_blend else [row]
     for own in parts:
         keys |= {segments_key(own, split), *(own.key(split, seed) for seed in range(seeds))}

@@ -70,7 +70,7 @@ class Tally:
             return
         x = decoders.features(encoded.arrays)[None]
         self.add(decoders(x))
-        self.strangeness += [float(judge(x.mean(dim=1))) for judge in decoders.familiarities]
+        self.strangeness += [float(judge(x)) for judge in decoders.judges]
         self.video = replace(self.video, signature=self.video.signature or encoded.signature)
         self.thumbnail = encoded.thumbnail
 

@@ -12,7 +12,7 @@ from tbrnet.decode.models.catalog import Factory, build, decoder_names
 from tbrnet.decode.models.familiarity import Familiarity
 from tbrnet.decode.models.probe import Probe, blended_logits
 from tbrnet.decode.models.temporal import Temporal
-from tbrnet.decode.rows import DecoderSpec, familiarity_key, projection_key
+from tbrnet.decode.rows import DecoderSpec, familiarity_key, projection_key, temporal_beside
 from tbrnet.features.runs.run import (
     PROBE,
     SELECTED,
@@ -30,6 +30,8 @@ MODEL_ROW = "model"
 
 #: Turns (video, segment, width) into (video, class) probabilities.
 Classifier = Callable[[Tensor], Tensor]
+#: Turns the same into each video's strangeness. Above 1 it is unfamiliar.
+Judge = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Ensemble:
     sources: dict[int, Source]  # by the number of the store
     selection: Selection
     models: list[Classifier]
-    familiarities: list[Familiarity]  # a run of format 1 has none
+    judges: list[Judge]  # a run of format 1 has none
 
     def features(self, arrays: Mapping[tuple[int, str], Tensor]) -> Tensor:
         """Join the layers that the models read, from arrays by store number and name."""
@@ -86,7 +88,7 @@ def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -
         )
         ensemble = ensembles.setdefault(key, Ensemble(sources, selection, [], []))
         if trial_path(run.folder, familiarity_key(row, split)).exists():
-            ensemble.familiarities.append(Familiarity(**_tensors(run, familiarity_key(row, split))))
+            ensemble.judges.append(_judge(run, row, split))
         ensemble.models.append(
             _load(run, row, split, modules.get(row.decoder), run.sharpness(asked, split))
         )
@@ -95,6 +97,21 @@ def load_ensembles(run: Run, name: str | None, modules: Mapping[str, Factory]) -
 
 def _tensors(run: Run, key: str) -> dict[str, Tensor]:
     return {name: torch.tensor(array) for name, array in run.weights(key).items()}
+
+
+def _judge(run: Run, row: Row, split: RunSplit) -> Judge:
+    distance = Familiarity(**_tensors(run, familiarity_key(row, split)))
+    beside = temporal_beside(row)
+    weakest = run.trial(beside, split, 0).chosen["weakest_match"]
+    temporal = Temporal.from_arrays(run.weights(beside.key(split, 0)))
+
+    def strangeness(x: Tensor) -> Tensor:
+        far = distance(x.mean(dim=1))
+        if weakest is None:
+            return far
+        return far.maximum(2 * (weakest - temporal(x).amax(dim=1)).sigmoid())
+
+    return strangeness
 
 
 def _load(

@@ -1,4 +1,8 @@
-"""Telling a clip that is unlike any that a model learned from, by its nearest training video."""
+"""Telling a clip that is unlike any that a model learned from.
+
+Another kind of picture lies far from every training video. Another action in an ordinary scene
+does not, but it matches no class well.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,7 +16,15 @@ from tbrnet.decode.data.table import Table, floored, moments
 
 COLUMNS = 1024
 MOST_KEPT = 4096  # training videos
-FALSE_ALARMS = 0.03  # the share of the validation videos that may count as unfamiliar
+#: The shares of held-out videos that may count as too far, and as matching too weakly.
+FALSE_ALARMS, WEAK_MATCHES = 0.03, 0.04
+
+
+def weakest_match(logits: Tensor) -> float | None:
+    """Return the highest logit below which a clip is unfamiliar, given those of held-out videos."""
+    if not len(logits):
+        return None
+    return float(logits.amax(dim=1).quantile(WEAK_MATCHES, interpolation="lower"))
 
 
 @dataclass(frozen=True)

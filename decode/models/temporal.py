@@ -56,7 +56,7 @@ class Tuning:
     penalty: float
     sharpness: float  # what turns the regression's outputs into logits
     loss: float | None  # on the groups that were left out
-    scores: Tensor | None  # (video, class): the sample's probabilities, left out likewise
+    logits: Tensor | None  # (video, class): the sample's, left out likewise
 
 
 def left_out(kernel: Tensor, targets: Tensor, folds: list[Tensor]) -> Tensor:
@@ -111,7 +111,7 @@ def tune(kernels: Tensor, labels: Tensor, groups: Indices, classes: int) -> Tuni
             return tuning
         last = outputs()
     loss = float(nn.functional.cross_entropy(last, labels))
-    return replace(tuning, loss=loss, scores=last.softmax(dim=1))
+    return replace(tuning, loss=loss, logits=last)
 
 
 def fit_temporal(

@@ -56,3 +56,17 @@ def test_wrong_labels_lead_the_review_in_the_training_part_too(tmp_path, split):
     review = tbrnet.read_csv(tmp_path / "r/review.csv")
     assert len(review) == 200
     assert {int(row["video"][2:]) for row in review[:8]} == set(wrong)
+
+
+def test_a_clip_of_no_class_is_unfamiliar_though_it_lies_among_the_others(tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(240) % 4
+    features = random.normal(size=(240, 1, 30)) + 0.3 * random.normal(size=(240, 3, 30))
+    features[:, :, :4] *= 0.2
+    features[np.arange(200), :, labels[:200]] += 3
+    names = ["abcd"[label] for label in labels[:200]] + [""] * 40
+    store = write_store(tmp_path / "s", features, names)
+    protocol = Protocol(split=1, ungrouped=True)
+    run = tbrnet.train_decoder(store, tmp_path / "r", protocol=protocol, **BASELINES_ONLY)
+    flags = {answer.video: answer.unfamiliar for answer in tbrnet.predict(run, store)}
+    assert np.mean([flag for name, flag in flags.items() if name.startswith("/")]) > 0.9
+    assert np.mean([flags[name] for name in run.manifest.splits[0].videos]) < 0.15
