@@ -174,9 +174,19 @@ def _content(path: str, stamp: str) -> str:
     return hashes_of(Path(path), with_flow=False)[0]
 
 
-@lru_cache(maxsize=1)  # cuts of one long recording come one after another
+_opened: dict[tuple[object, ...], Source] = {}
+
+
 def _open(path: str, stamp: str, sampling: Sampling, alive: Callable[[], None]) -> Source:
-    return open_source(Path(path), sampling, alive)
+    """Keep the last source, as cuts of one long recording come one after another."""
+    key = path, stamp, sampling, alive
+    if (source := _opened.get(key)) is None:
+        while _opened:  # first, since a long recording's index is large
+            if isinstance(last := _opened.popitem()[1], VideoFile):
+                last.rewind()
+            del last
+        source = _opened[key] = open_source(Path(path), sampling, alive)
+    return source
 
 
 def open_source(path: Path, sampling: Sampling, alive: Callable[[], None]) -> Source:

@@ -133,6 +133,8 @@ class VideoFile:
             raise VideoError(f"the file is truncated: it ends at {end:.1f} of {declared:.1f} s")
         self.stamps, self.keys = np.unique(stamps), np.unique(keys)
         self.shown = showing_order(stamps, are_keys)
+        if np.array_equal(self.shown, self.stamps):
+            self.shown = self.stamps  # one copy
         self.is_one_piece = bool((np.diff(self.shown) >= 0).all())
         self.can_seek = len(self.stamps) == count and len(self.keys) > 0 and self.is_one_piece
         self._set_times(self.stamps, self.shown, count)
@@ -158,7 +160,7 @@ class VideoFile:
                     return self._seek(wanted, convert)
                 except LookupError, VideoError, av.FFmpegError:  # decoding it all tells the cause
                     self.can_seek = False
-                    self._rewind()
+                    self.rewind()
             if self.is_counted:
                 return self._go_on(wanted, convert)
             return self._count(set(wanted), convert)
@@ -167,9 +169,10 @@ class VideoFile:
             raise
         finally:
             if self.damage or not self.sampling.stride:
-                self._rewind()
+                self.rewind()
 
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
+        """Close the file. The next `read` opens it again."""
         self.container, self.decoding, self.position = None, iter(()), None
         self.opened.close()
 
@@ -180,7 +183,7 @@ class VideoFile:
     def _go_on[T](self, wanted: list[int], convert: Callable[[av.VideoFrame], T]) -> dict[int, T]:
         """Decode in order, from the start only if a wanted frame is behind."""
         if self.position is None or self.position >= wanted[0]:
-            self._rewind()
+            self.rewind()
             self.decoding, self.position = self._frames(*self._open()), -1
         images, numbers = {}, set(wanted)
         with _decoding_errors():

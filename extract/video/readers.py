@@ -36,8 +36,9 @@ GPU_FLOWS = 2  # videos whose TV-L1 is in a GPU's memory at once
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # glibc then keeps one video's memory for the next, which saves faulting it in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    # glibc then keeps one video's memory for the next, which saves faulting it in again. Larger
+    # blocks, such as those that index a long recording, go back to the system.
+    "MALLOC_MMAP_THRESHOLD_": str(6_000_000),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 # Loads the very package that the parent runs, installed or not.
