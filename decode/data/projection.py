@@ -90,7 +90,7 @@ class CentredProjection:
         mean, change = (torch.cat(part, dim=2) for part in _of_like_length(parts, self.lengths))
         probed = (x.flatten(0, -3).mean(dim=1, keepdim=True) - self.probe_centre) @ self.of_probe
         steady = torch.cat([probed, mean @ self.of_mean], dim=2).expand(-1, x.shape[-2], -1)
-        return torch.cat([steady, change @ self.of_change], dim=2).unflatten(0, x.shape[:-2])
+        return torch.cat([steady, change @ self.of_change], dim=2).view(*x.shape[:-1], -1)
 
 
 type AnyProjection = Projection | CentredProjection
@@ -125,7 +125,8 @@ def _by_layer(layers: list[Tensor], guides: list[Tensor], shares: Tensor, count:
             block = principal_components(guide.flatten(0, 1), own)
             block *= _factor(x @ block, float(len(layers) * share) ** 0.5)
         blocks.append(block)
-    return torch.block_diag(*blocks)
+    matrix: Tensor = torch.block_diag(*blocks)
+    return matrix
 
 
 def _probe_directions(weights: Tensor, most: int) -> Tensor:
