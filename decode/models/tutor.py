@@ -16,6 +16,7 @@ from tbrnet.decode.models.temporal import USUAL_PENALTY, USUAL_SHARPNESS
 
 MOST_MIXED = 0.5  # the second video's share
 SHARE = 0.7  # of the targets that is the ridge's
+LEAST_SKILL = 0.25  # of the way from guessing to perfect, with each video left out
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,19 @@ class Tutor:
     weights: Tensor
 
     @classmethod
-    def fit(cls, examples: Tensor, labels: Tensor, classes: int) -> Self:
+    def fit(cls, examples: Tensor, labels: Tensor, classes: int) -> Self | None:
+        """Return no tutor where the ridge has little to teach."""
         targets, x = nn.functional.one_hot(labels, classes).float(), _described(examples)
         centre = x.mean(dim=0)
         kernel = (x - centre) @ (x - centre).T
         kernel.diagonal().add_(USUAL_PENALTY * kernel.diagonal().mean() + 1e-6)
-        weights = (x - centre).T @ torch.linalg.solve(kernel, targets)
-        return cls(examples, targets, centre, weights)
+        inverse, shares = torch.linalg.inv(kernel), targets.mean(dim=0)
+        duals = inverse @ (targets - shares)
+        left_out = targets - duals / inverse.diagonal()[:, None]
+        guessing, right = shares.max(), (left_out.argmax(dim=1) == labels).float().mean()
+        if right - guessing < LEAST_SKILL * (1 - guessing):
+            return None
+        return cls(examples, targets, centre, (x - centre).T @ duals)
 
     def mixed(self, x: Tensor, videos: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
         """Mix others into `x`, which shows `videos`, and return (video, class) targets too."""
